@@ -1,0 +1,27 @@
+"""Settings for every test, doctest and child process."""
+
+import os
+
+import pytest
+
+# Without these, wandb and MLflow contact their hosted services. Nothing listens on port 9.
+os.environ.update(
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_X_DISABLE_META="true",
+    WANDB_X_DISABLE_MACHINE_INFO="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    JAX_NUM_CPU_DEVICES="8",
+    # Parallel test processes have to share a GPU.
+    XLA_PYTHON_CLIENT_PREALLOCATE="false",
+)
+for name in ("CI", "JAXLOG_BACKEND", "JAXLOG_DIR", "WANDB_API_KEY", "WANDB_MODE", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    """Default run folders land in the test's own folder, not in the checkout."""
+    monkeypatch.chdir(tmp_path)

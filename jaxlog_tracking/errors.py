@@ -1,0 +1,84 @@
+"""Errors and warnings. Each error is a `JaxLogError` and also the built-in that fits it."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class JaxLogError(Exception):
+    """The base of every error that this package raises."""
+
+
+class JaxLogWarning(UserWarning):
+    """The category of every warning that this package gives."""
+
+
+class JaxLogValueError(JaxLogError, ValueError):
+    """An argument has the right type and a value that cannot work."""
+
+
+class JaxLogTypeError(JaxLogError, TypeError):
+    """An argument or a logged value has the wrong type."""
+
+
+class JaxLogRuntimeError(JaxLogError, RuntimeError):
+    """A call came at a time when it cannot work."""
+
+
+class JaxLogKeyError(JaxLogError, KeyError):
+    """A key is not there."""
+
+    def __str__(self) -> str:
+        # KeyError would print the message in quotes.
+        return str(self.args[0])
+
+
+class JaxLogImportError(JaxLogError, ImportError):
+    """An optional library is not installed."""
+
+
+class JaxLogOSError(JaxLogError, OSError):
+    """A folder or file cannot be read or written."""
+
+
+class RunExistsError(JaxLogError, FileExistsError):
+    """The folder already holds a run."""
+
+
+class RunNotFoundError(JaxLogError, FileNotFoundError):
+    """There is no run at the path."""
+
+
+class NonFiniteError(JaxLogError, FloatingPointError):
+    """A logged value was NaN or infinite, and the tracker has `on_nonfinite="raise"`.
+
+    Attributes:
+        key: The first key that went bad.
+        step: The count of the step in which it did.
+    """
+
+    def __init__(self, message: str, key: str, step: int) -> None:
+        # All three are `args` so that the error survives pickling.
+        super().__init__(message, key, step)
+        self.key = key
+        self.step = step
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A sentence with a leading space that offers the nearest choice, or nothing if none is near."""
+    nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise JaxLogImportError(
+            f'Cannot import {module} ({error}). Install it with: pip install "jaxlog-tracking[{extra}]"'
+        ) from error

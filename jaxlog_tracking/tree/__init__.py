@@ -1,0 +1,1 @@
+"""Marking values in pytrees, and naming them."""

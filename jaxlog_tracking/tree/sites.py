@@ -1,0 +1,142 @@
+"""The walk that finds a tree's values, once per structure.
+
+A `Site` holds positions in the tree's flat list of leaves and no values, so it serves every later tree of
+the same structure for the price of a plain flatten.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
+
+from jaxlog_tracking.errors import JaxLogTypeError
+from jaxlog_tracking.tree.keys import ROOT_KEY, children, join
+from jaxlog_tracking.tree.libraries import child_name, holds_copy
+from jaxlog_tracking.tree.log import Log, Reduce, SummaryLog
+from jaxlog_tracking.tree.values import converter_for
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where one value lies among a tree's leaves, and how it is to be logged."""
+
+    key: str
+    path: str = field(compare=False)  # as Python would spell it, for error messages
+    positions: range
+    reduce: Reduce = "mean"
+    split: int | None = None
+    weight: int | None = None
+    composite: tuple[PyTreeDef, Callable[[Any], ArrayLike]] | None = None
+    summary: tuple[int, Hashable] | None = None  # position and format of a `SummaryLog`'s bits
+    only_dicts_above: bool = False
+    depth: int = 0
+
+    def value(self, leaves: Sequence[Any]) -> Any:
+        if self.composite is None:
+            return leaves[self.positions.start]
+        treedef, to_array = self.composite
+        return to_array(treedef.unflatten([leaves[position] for position in self.positions]))
+
+
+@dataclass
+class Survey:
+    logged: list[Site] = field(default_factory=list)  # the values inside a `Log`
+    bare: list[Site] = field(default_factory=list)  # all others
+    has_log: bool = False  # also true for a `Log(None)`
+
+
+def flatten(tree: Any) -> tuple[Any, list[Any], PyTreeDef]:
+    """`(tree, leaves, treedef)`, where dicts whose keys JAX cannot sort have been given an order."""
+    try:
+        return tree, *jax.tree.flatten(tree)
+    except (TypeError, ValueError):
+        tree = _with_ordered_dicts(tree)
+        return tree, *jax.tree.flatten(tree)
+
+
+def _with_ordered_dicts(tree: Any) -> Any:
+    def order(node: Any) -> Any:
+        if type(node) is not dict:
+            return node
+        return OrderedDict((name, _with_ordered_dicts(child)) for name, child in node.items())
+
+    return jax.tree.map(order, tree, is_leaf=lambda node: type(node) is dict)
+
+
+def survey(tree: Any) -> Survey:
+    """Every value in `tree` but the copies in Optax's states. `tree` comes from `flatten`."""
+    walk = _Walk()
+    root = Site("", "tree", range(0), only_dicts_above=True)
+    if type(tree) is tuple:
+        for index, element in enumerate(tree):
+            walk.visit(element, replace(root, path=f"tree[{index}]"), walk.found.bare)
+    else:
+        walk.visit(tree, root, walk.found.bare)
+    return walk.found
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.found = Survey()
+        self._position = 0
+
+    def visit(self, node: Any, place: Site, into: list[Site]) -> None:
+        if isinstance(node, Log):
+            self._visit_log(node, place)
+        elif (to_array := converter_for(node)) is not None:
+            self._add(node, replace(place, composite=(jax.tree.structure(node), to_array)), into)
+        elif (pairs := children(node)) is None:
+            self._add(node, place, into)
+        else:
+            for entry, child in pairs:
+                below = replace(
+                    place,
+                    key=join(place.key, child_name(node, entry)),
+                    path=f"{place.path}{entry}",
+                    only_dicts_above=place.only_dicts_above and isinstance(node, dict),
+                    depth=place.depth + 1,
+                )
+                if into is self.found.bare and holds_copy(node, entry):
+                    self._visit_copy(child, below)
+                else:
+                    self.visit(child, below, into)
+
+    def _visit_copy(self, node: Any, place: Site) -> None:
+        """Keeps the bare values, such as a step count or a learning rate, and drops the `Log`s."""
+        kept, self.found = self.found, Survey(bare=self.found.bare)
+        self.visit(node, place, self.found.bare)
+        self.found = kept
+
+    def _visit_log(self, log: Log[Any], place: Site) -> None:
+        self.found.has_log = True
+        spans, end = {}, self._position
+        for entry, child in children(log) or ():
+            spans[entry.name] = range(end, end + len(jax.tree.leaves(child)))
+            end = spans[entry.name].stop
+        if log.weight is not None and children(log.weight) is not None:
+            raise JaxLogTypeError(
+                f"The weight of {place.key or ROOT_KEY!r} is a {type(log.weight).__name__}. "
+                "It must be one number or one array: use jnp.asarray(weight)."
+            )
+        weight = spans["weight"].start if spans["weight"] else None
+        place = replace(place, reduce=log.reduce, split=log.split, weight=weight)
+        if isinstance(log, SummaryLog) and spans["bits"] and spans["data"]:
+            composite = jax.tree.structure(log.data), _as_it_is
+            summary = spans["bits"].start, log.format
+            self._add(log.data, replace(place, composite=composite, summary=summary), self.found.logged)
+        else:
+            self.visit(log.data, place, self.found.logged)
+        self._position = end
+
+    def _add(self, node: Any, place: Site, into: list[Site]) -> None:
+        positions = range(self._position, self._position + len(jax.tree.leaves(node)))
+        into.append(replace(place, key=place.key or ROOT_KEY, positions=positions))
+        self._position = positions.stop
+
+
+def _as_it_is(data: Any) -> Any:
+    return data
