@@ -1,0 +1,1 @@
+"""The mirrors of a run folder, and the delivery of rows to them. Nothing here imports JAX."""

@@ -1,0 +1,83 @@
+"""The interface of a mirror."""
+
+import abc
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jaxlog_tracking.errors import JaxLogWarning
+from jaxlog_tracking.rows import Row
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, JaxLogWarning, stacklevel=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInfo:
+    """What `Backend.start` is told about the run.
+
+    Attributes:
+        dir: The run folder. It exists, and a backend may keep files of its own in it.
+        name: The run's name.
+        project: The project, if one was given.
+        config: The config, as plain JSON values.
+        resume_step: The greatest step of the rows that a resumed run keeps; `None` if there are none.
+            A backend that can forget rows should forget those after it.
+        start_count: The count of steps at which this process takes up the run.
+        total_steps: The count at which training will end, if it was given.
+        replica: With `replicas=N`, this run's index.
+        group: With `replicas=N`, the name that the N runs share.
+        ids: What this backend last passed to `save_ids` for this run; empty at first.
+        save_ids: Keeps a dict of JSON values in `run.json`, such as the id to resume with.
+        notify: Gives the user a `JaxLogWarning`, from any thread.
+
+    >>> RunInfo(dir=Path("runs/first"), name="first").resume_step is None
+    True
+    """
+
+    dir: Path
+    name: str
+    project: str | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)
+    resume_step: int | None = None
+    start_count: int = 0
+    total_steps: int | None = None
+    replica: int | None = None
+    group: str | None = None
+    ids: Mapping[str, Any] = field(default_factory=dict)
+    save_ids: Callable[[Mapping[str, Any]], None] = lambda ids: None
+    notify: Callable[[str], None] = _warn
+
+
+class Backend(abc.ABC):
+    """A mirror of the run folder. Only `write` must be defined.
+
+    The calls come from one background thread and never overlap, so they may block. If one raises, training
+    goes on, and the user is told how to send what is missing. With `replicas=N`, each replica gets a
+    shallow copy of the backend, so make the state of a run in `start`.
+
+    >>> class Printer(Backend):
+    ...     def write(self, row):
+    ...         print(row.step, dict(row.values))
+    >>> Printer().write(Row(50, 1.7e9, {"loss": 0.25}))
+    50 {'loss': 0.25}
+    """
+
+    def start(self, run: RunInfo) -> None:  # noqa: B027
+        """Called before the first row."""
+
+    @abc.abstractmethod
+    def write(self, row: Row) -> None:
+        """Take a row. A step may come more than once, and after a later one."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Pass on whatever is buffered."""
+
+    def close(self, failed: bool) -> None:  # noqa: B027
+        """Finish the run, as failed if training raised. Raise if rows may not have arrived."""
+
+    def _check_setup(self) -> None:  # noqa: B027
+        """Raise, on the user's thread and without side effects, if `start` has no chance."""
