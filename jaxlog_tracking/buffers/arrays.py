@@ -1,0 +1,76 @@
+"""Array arithmetic that runs both on the device, with `jax.numpy`, and on the host, with NumPy."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+Array: TypeAlias = Any  # a `jax.Array` or a `np.ndarray`, with `xp` the module that goes with it
+Axes: TypeAlias = tuple[int, ...]
+Result = TypeVar("Result")
+
+# Powers of two whose reciprocals are normal float32 numbers too.
+SMALLEST = 2.0**-126
+LARGEST = 2.0**126
+
+
+def namespace(*arrays: Array) -> Any:
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind == "f" or bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+
+def widened(array: Array) -> Array:
+    """The same numbers in a dtype of 32 or 64 bits."""
+    if array.dtype.itemsize >= 4:
+        return array
+    return array.astype(np.float32 if is_float(array) else np.int32)
+
+
+def working_float(*arrays: Array) -> type:
+    """float64 where that is free or asked for. Many accelerators are slow at it, or lack it."""
+    wide = namespace(*arrays) is np or any(array.dtype.itemsize == 8 for array in arrays)
+    return np.float64 if wide else np.float32
+
+
+def _bits(x: Array) -> Array:
+    return x.view(f"i{x.dtype.itemsize}")
+
+
+def largest_magnitude(x: Array, axes: Axes) -> Array:
+    """`max(abs(x))`, and NaN if there is one. Compared as integers: collectives may pass over a NaN."""
+    xp = namespace(x)
+    return xp.asarray(xp.max(_bits(xp.abs(x)), axes, initial=0)).view(x.dtype)
+
+
+def power_of_two_below(x: Array) -> Array:
+    """The largest power of two up to `abs(x)`, kept within float32's range; `LARGEST` for NaN."""
+    xp = namespace(x)
+    exponent_mask = _bits(np.array(np.inf, x.dtype))
+    return xp.clip(xp.asarray(_bits(x) & exponent_mask).view(x.dtype), SMALLEST, LARGEST)
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum, and what the rounding lost."""
+    xp = namespace(a, b)
+    total = a + b
+    b_part = total - a
+    lost = (a - (total - b_part)) + (b - b_part)
+    return total, xp.where(xp.isfinite(total), lost, 0)
+
+
+def with_automatic_sharding(fn: Callable[..., Result], *args: Any) -> Result:
+    """`fn(*args)`, replicated, with the compiler left to place the steps even on explicit mesh axes."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return fn(*args)
+    replicated = NamedSharding(mesh, PartitionSpec())
+    with jax.sharding.use_abstract_mesh(mesh):
+        result: Result = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=replicated)(*args)
+    return result
