@@ -1,0 +1,93 @@
+"""How long `read_run` takes beside `pandas.read_csv`, and how its time and memory grow.
+
+Run with: python benchmarks/reading.py
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from jaxlog_tracking import read_run
+
+TARGET = 2.0
+FORMS = ("finished", "live", "half empty", "spreadsheet")
+
+
+def write_file(path, rows, keys, form):
+    rng = np.random.default_rng(0)
+    with open(path, "w", newline="") as file:
+        file.write(restyle(["step", "wall_time", *(f"layer/{i}/norm" for i in range(keys))], form))
+        for row in range(rows):
+            cells = list(map(repr, rng.lognormal(size=keys).tolist()))
+            if form == "half empty":
+                cells[row % 2 :: 2] = [""] * len(cells[row % 2 :: 2])
+            # In a live file, an evaluation adds a second line to a step.
+            step = 50 * (row - (form == "live" and row % 10 == 9))
+            file.write(restyle([str(step), repr(1.7e9 + row / 7), *cells], form))
+
+
+def restyle(cells, form):
+    return ";".join(cells).replace(".", ",") + "\r\n" if form == "spreadsheet" else ",".join(cells) + "\n"
+
+
+def read_every_series(path):
+    run = read_run(path)
+    for key in run.keys:
+        run.series(key)
+
+
+def cpu_seconds(read, path, **options):
+    start = time.process_time()
+    read(path, **options)
+    return time.process_time() - start
+
+
+def against_pandas(path, rows, keys, repeats):
+    print(f"{rows:,} rows of {keys} keys, median of {repeats} (target: at most {TARGET:g} times pandas)")
+    for form in FORMS:
+        write_file(path, rows, keys, form)
+        options = {"sep": ";", "decimal": ","} if form == "spreadsheet" else {}
+        pairs = [
+            (cpu_seconds(read_every_series, path), cpu_seconds(pd.read_csv, path, **options))
+            for _ in range(repeats)
+        ]
+        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+        ratio = statistics.median(a / b for a, b in pairs)
+        print(f"  {form:<12} read_run {ours:6.2f} s   pandas {theirs:6.2f} s   ratio {ratio:.2f}")
+
+
+def growth(path, rows, keys):
+    print("Growth (linear means the same cost per cell)")
+    for height, width in [(rows // 4, keys), (rows // 2, keys), (rows, keys), (rows // 100, keys * 100)]:
+        write_file(path, height, width, "finished")
+        seconds = cpu_seconds(read_every_series, path)
+        tracemalloc.start()
+        read_every_series(path)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        cells = height * (width + 2)
+        print(
+            f"  {height:>8,} x {width:<7,} {seconds / cells * 1e9:5.0f} ns, {peak / cells:5.1f} bytes a cell"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--keys", type=int, default=100)
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "metrics.csv")
+        against_pandas(path, args.rows, args.keys, args.repeats)
+        growth(path, args.rows, args.keys)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Turning the lines below the header into numbers, or saying which line is wrong and why."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxlog_tracking.runs.parsing.blocks import Block, LineError
+from jaxlog_tracking.runs.parsing.header import Header, is_filler
+from jaxlog_tracking.runs.parsing.numbers import NotANumberError, Notation, mark_shown_by
+from jaxlog_tracking.runs.parsing.plain import Cells, parse_plain
+
+
+def find_notation(blocks: Iterable[Block], header: Header) -> Notation:
+    """Reads only as far as the first number that shows the decimal mark."""
+    signs = '."' if header.delimiter == "," else ".,"
+    for block in blocks:
+        if any(sign in block.text for sign in signs):
+            for line, cells in block.records(header.delimiter):
+                for cell in cells:
+                    if ("." in cell or "," in cell) and (mark := mark_shown_by(cell)):
+                        return Notation(mark, line)
+    # Spreadsheets separate with semicolons where the point groups thousands.
+    return Notation(None, point_by_default=header.delimiter != ";")
+
+
+class CellParser:
+    """Parses one file's blocks.
+
+    Attributes:
+        first_text: For each column with text in it, the error about the first such cell. Whether it is
+            raised depends on whether the column has numbers too.
+    """
+
+    def __init__(self, header: Header, notation: Notation) -> None:
+        self._header = header
+        self._notation = notation
+        self._width = len(header.cells)
+        self.first_text: dict[int, LineError] = {}
+
+    def parse(self, block: Block) -> Cells:
+        header, mark = self._header, self._notation.plain_mark
+        if mark and block.ended and (cells := parse_plain(block.text, self._width, header.delimiter, mark)):
+            values, present = cells
+            if present[:, header.step].all() and _are_steps(values[:, header.step]):
+                return cells
+        return self._parse_with_care(block)
+
+    def _parse_with_care(self, block: Block) -> Cells:
+        rows = []
+        for line, cells in block.records(self._header.delimiter):
+            # Files that were joined repeat their header.
+            if is_filler(cells) or cells == self._header.cells:
+                continue
+            if any("\n" in cell for cell in cells) and block.text.count('"') % 2:
+                raise LineError(line, "a quote is never closed.")
+            if len(cells) < self._width or any(map(str.strip, cells[self._width :])):
+                raise LineError(line, self._width_problem(len(cells)))
+            row = [self._parse_cell(line, column, cell) for column, cell in enumerate(cells[: self._width])]
+            step = row[self._header.step]
+            if step is None or not _are_steps(np.array(step)):
+                found = cells[self._header.step].strip()[:40]
+                raise LineError(
+                    line, f"the step {found!r} is not a whole number up to 2^53. Correct or remove the row."
+                )
+            rows.append(row)
+        present = np.array([[value is not None for value in row] for row in rows], np.bool_)
+        return np.array(rows, np.float64).reshape(-1, self._width), present.reshape(-1, self._width)
+
+    def _parse_cell(self, line: int, column: int, cell: str) -> float | None:
+        # Keras writes NA for the epochs in which it did not validate.
+        if not cell or cell.isspace() or (cell == "NA" and self._header.counts_epochs):
+            return None
+        try:
+            return self._notation.parse(cell)
+        except ValueError as cause:
+            error = LineError(line, f"in column {self._header.cells[column].strip()!r}, {cause}")
+            if not isinstance(cause, NotANumberError):
+                raise error from None
+            self.first_text.setdefault(column, error)
+            return None
+
+    def _width_problem(self, count: int) -> str:
+        problem = f"{count} cells, but the header on line {self._header.line} has {self._width}. "
+        if count > self._width and self._header.delimiter == ",":
+            return problem + "Numbers with commas in them need quotes, or semicolons between the cells."
+        return problem + "Correct or remove the row."
+
+
+def _are_steps(values: NDArray[np.float64]) -> bool:
+    return bool(((np.abs(values) <= 2**53) & (values == np.floor(values))).all())

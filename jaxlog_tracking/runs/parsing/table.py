@@ -1,0 +1,156 @@
+"""A whole file as a table with one row per step, in order."""
+
+import csv
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxlog_tracking.errors import JaxLogValueError
+from jaxlog_tracking.runs.format import unescape_key
+from jaxlog_tracking.runs.parsing.blocks import Block, LineError, encodings_of, read_blocks
+from jaxlog_tracking.runs.parsing.cells import CellParser, find_notation
+from jaxlog_tracking.runs.parsing.header import Header, find_header
+from jaxlog_tracking.runs.parsing.plain import Cells
+
+MAX_BYTES = 2 << 30
+MAX_CELLS = 250_000_000
+
+
+@dataclass(frozen=True)
+class Table:
+    """`values[i, columns[key]]` is the key's value at `steps[i]`, where `present` says there is one."""
+
+    steps: NDArray[np.int64]
+    columns: dict[str, int]
+    values: NDArray[np.float64]
+    present: NDArray[np.bool_]
+
+    def series(self, key: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        logged = self.present[:, self.columns[key]]
+        return self.steps[logged], self.values[:, self.columns[key]][logged]
+
+
+EMPTY = Table(np.empty(0, np.int64), {}, np.empty((0, 0)), np.empty((0, 0), np.bool_))
+
+
+def read_table(path: Path, keep_unended: Callable[[int], bool], notify: Callable[[str], None]) -> Table:
+    """`keep_unended(line)` decides on a last line that has all its cells but no line break."""
+    size = path.stat().st_size
+    if size > MAX_BYTES:
+        raise _too_large(path, f"{size / 2**30:.1f} GiB", f"{MAX_BYTES / 2**30:g} GiB")
+    encodings = encodings_of(path)
+    for encoding in encodings:
+        try:
+            return _read(path, encoding, keep_unended, notify)
+        except UnicodeError:
+            continue
+        except LineError as error:
+            raise JaxLogValueError(f"{path}, {error}") from None
+    tried = " or ".join(encoding.removesuffix("-sig") for encoding in encodings)
+    raise JaxLogValueError(f"{path} is not text in {tried}. Save it as CSV in UTF-8.")
+
+
+def _read(
+    path: Path, encoding: str, keep_unended: Callable[[int], bool], notify: Callable[[str], None]
+) -> Table:
+    blocks = read_blocks(path, encoding)
+    first = next(blocks, None)
+    if first is None:
+        return EMPTY
+    header = find_header(first)
+    lines = _body(itertools.chain([first], blocks), header, keep_unended)
+    parser = CellParser(header, find_notation(_body(read_blocks(path, encoding), header), header))
+    values, present = _stack(path, map(parser.parse, lines), len(header.cells))
+    has_numbers = np.asarray(present.any(axis=0))
+    columns = _columns(header, _exact_cells(path, encoding, header), has_numbers, parser, notify)
+    return _by_step(values[:, header.step].astype(np.int64), columns, values, present)
+
+
+def _body(
+    blocks: Iterator[Block], header: Header, keep_unended: Callable[[int], bool] = lambda line: True
+) -> Iterator[Block]:
+    for block in blocks:
+        if block.first_line < header.next_line:
+            block = block.from_line(header.next_line)
+        if block.ended or (_has_all_cells(block, header) and keep_unended(block.first_line)):
+            yield block
+
+
+def _has_all_cells(block: Block, header: Header) -> bool:
+    records = block.records(header.delimiter)
+    return any(len(cells) >= len(header.cells) and "".join(cells).strip() for _, cells in records)
+
+
+def _stack(path: Path, parts: Iterator[Cells], width: int) -> Cells:
+    # These grow in place; concatenating would hold everything twice.
+    values, present = bytearray(), bytearray()
+    for part_values, part_present in parts:
+        values += part_values.tobytes()
+        present += part_present.tobytes()
+        if len(present) > MAX_CELLS:
+            raise _too_large(path, "more cells", f"{MAX_CELLS:,}")
+    return np.frombuffer(values).reshape(-1, width), np.frombuffer(present, np.bool_).reshape(-1, width)
+
+
+def _exact_cells(path: Path, encoding: str, header: Header) -> list[str]:
+    """Blocks have one kind of line break, but one inside a key must stay as it is."""
+    if header.next_line == header.line + 1:
+        return header.cells
+    with path.open(encoding=encoding, newline="") as file:
+        lines = itertools.islice(file, header.line - 1, None)
+        return next(csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True))
+
+
+def _columns(
+    header: Header,
+    cells: list[str],
+    has_numbers: NDArray[np.bool_],
+    parser: CellParser,
+    notify: Callable[[str], None],
+) -> dict[str, int]:
+    names = [unescape_key(cell if unescape_key(cell) != cell else cell.strip()) for cell in cells]
+    names[header.step] = "step"
+    if "wall_time" not in names:
+        names = ["wall_time" if name.lower() == "wall_time" else name for name in names]
+    columns: dict[str, int] = {}
+    for index, name in enumerate(names):
+        if index in parser.first_text and has_numbers[index]:
+            raise parser.first_text[index]
+        if not cells[index].strip():
+            # pandas saves its index as a first column with no name.
+            if index > 0 and has_numbers[index]:
+                raise LineError(header.line, f"column {index + 1} has numbers but no name. Give it one.")
+        elif name in columns:
+            raise LineError(header.line, f"two columns are named {name!r}. Rename or remove one.")
+        elif index not in parser.first_text:
+            columns[name] = index
+    del columns["step"]
+    if parser.first_text and not columns.keys() - {"wall_time"}:
+        raise next(iter(parser.first_text.values()))
+    for error in parser.first_text.values():
+        notify(f"{error} As the column has no numbers at all, it is left out.")
+    return columns
+
+
+def _by_step(
+    steps: NDArray[np.int64], columns: dict[str, int], values: NDArray[np.float64], present: NDArray[np.bool_]
+) -> Table:
+    if (steps[1:] > steps[:-1]).all():
+        return Table(steps, columns, values, present)
+    unique, first, target = np.unique(steps, return_index=True, return_inverse=True)
+    table = Table(unique, columns, values[first], present[first])
+    for line in np.flatnonzero(first[target] != np.arange(len(steps))):
+        np.copyto(table.values[target[line]], values[line], where=present[line])
+        table.present[target[line]] |= present[line]
+    return table
+
+
+def _too_large(path: Path, found: str, limit: str) -> JaxLogValueError:
+    return JaxLogValueError(
+        f"{path} is too large: it has {found}, and the limit is {limit}. "
+        "Split the file, or read it in parts with pandas.read_csv(path, chunksize=...)."
+    )
