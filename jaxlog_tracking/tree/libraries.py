@@ -20,4 +20,6 @@ def holds_copy(node: object, entry: object) -> bool:
 
 def child_name(node: object, entry: object) -> str:
     """What this child of `node` adds to a key; empty if it adds nothing."""
+    if getattr(type(node), "_adds_no_key", False):  # a state cell
+        return ""
     return entry_name(entry)
