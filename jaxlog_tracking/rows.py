@@ -208,7 +208,7 @@ def _as_uint8(array: NDArray[Any]) -> NDArray[np.uint8]:
             f"An Image of {array.dtype} with values from {low:g} to {high:g} has an ambiguous range. Pass "
             "finite floats in 0..1, such as (x + 1) / 2 or x.clip(0, 1), or x.astype('uint8') for 0..255."
         )
-    return np.rint(values.clip(0, 1) * 255).astype(np.uint8)
+    return np.asarray(np.rint(values.clip(0, 1) * 255), np.uint8)
 
 
 def _grid(batch: NDArray[np.uint8]) -> NDArray[np.uint8]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jaxlog_tracking.errors import JaxLogWarning
+from jaxlog_tracking.errors import JaxLogError, JaxLogWarning
 from jaxlog_tracking.rows import Row
 
 
@@ -27,6 +27,8 @@ class RunInfo:
         resume_step: The greatest step of the rows that a resumed run keeps; `None` if there are none.
             A backend that can forget rows should forget those after it.
         start_count: The count of steps at which this process takes up the run.
+        live: Whether a tracker is making the rows now. `jaxlog sync` sends rows that may have come before.
+        close_timeout: The seconds that the tracker will wait for the backend at the end.
         total_steps: The count at which training will end, if it was given.
         replica: With `replicas=N`, this run's index.
         group: With `replicas=N`, the name that the N runs share.
@@ -44,12 +46,18 @@ class RunInfo:
     config: Mapping[str, Any] = field(default_factory=dict)
     resume_step: int | None = None
     start_count: int = 0
+    live: bool = False
+    close_timeout: float = 60
     total_steps: int | None = None
     replica: int | None = None
     group: str | None = None
     ids: Mapping[str, Any] = field(default_factory=dict)
     save_ids: Callable[[Mapping[str, Any]], None] = lambda ids: None
     notify: Callable[[str], None] = _warn
+
+
+class UnreachableError(JaxLogError, ConnectionError):
+    """`start` could not reach its server, and is worth trying again."""
 
 
 class Backend(abc.ABC):
@@ -66,6 +74,11 @@ class Backend(abc.ABC):
     50 {'loss': 0.25}
     """
 
+    # Whether `start` itself sends the rows that an earlier, killed process left undelivered.
+    _fills_gaps = False
+    # Whether the replicas' copies share nothing, and are too slow to finish one after another.
+    _thread_per_replica = False
+
     def start(self, run: RunInfo) -> None:  # noqa: B027
         """Called before the first row."""
 
@@ -81,3 +94,6 @@ class Backend(abc.ABC):
 
     def _check_setup(self) -> None:  # noqa: B027
         """Raise, on the user's thread and without side effects, if `start` has no chance."""
+
+    def _prepare(self) -> None:  # noqa: B027
+        """The part of starting that belongs on the user's thread. It must not wait for a server."""

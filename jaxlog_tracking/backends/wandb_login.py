@@ -1,31 +1,48 @@
-"""Whether W&B could start without asking for a key, found out without importing wandb."""
+"""Whether W&B can start without asking for a key. For offline CSV mode, nothing here imports wandb."""
 
+import base64
 import configparser
+import contextlib
+import json
 import netrc
 import os
 import sys
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from jaxlog_tracking.errors import JaxLogRuntimeError
+
+_PROBE_SECONDS = 3.0
+_WAYS_OUT = (
+    "Run `wandb login` or set WANDB_API_KEY. To go without an account, set WANDB_MODE=offline (and upload "
+    'later), or set JAXLOG_BACKEND=csv, or pass backend="csv".'
+)
+
+
+def check_login(options: Mapping[str, Any]) -> None:
+    """Raise if there are no credentials, or if the server refuses them. A server that is down is no error."""
+    if not has_credentials(options):
+        raise JaxLogRuntimeError(f"There are no W&B credentials (no API key). {_WAYS_OUT}")
+    url, key = _base_url(options), _api_key(options)
+    if key and active_run() is None and not is_offline(options) and _is_refused(url, key):
+        raise JaxLogRuntimeError(f"The W&B server at {url} refused the credentials (API key). {_WAYS_OUT}")
+
 
 def has_credentials(options: Mapping[str, Any]) -> bool:
     """Whether `wandb.init(**options)` has a key to use, or needs none."""
-    if active_run() is not None or setting("mode", options) in ("offline", "dryrun", "disabled"):
-        return True
-    if setting("api_key", options) or setting("identity_token_file", options):
-        return True
-    url = urlsplit(setting("base_url", options) or "https://api.wandb.ai")
-    named = os.environ.get("NETRC")
-    for path in [named] if named else ["~/.netrc", "~/_netrc"]:
-        try:
-            logins = netrc.netrc(os.path.expanduser(path))
-        except (OSError, ValueError, netrc.NetrcParseError):
-            continue
-        if logins.authenticators(url.netloc) or logins.authenticators(url.hostname or ""):
-            return True
-    return False
+    return bool(
+        active_run() is not None
+        or is_offline(options)
+        or _api_key(options)
+        or _setting("identity_token_file", options)
+    )
+
+
+def is_offline(options: Mapping[str, Any]) -> bool:
+    return _setting("mode", options) in ("offline", "dryrun", "disabled")
 
 
 def active_run() -> Any:
@@ -33,18 +50,73 @@ def active_run() -> Any:
     return getattr(sys.modules.get("wandb"), "run", None)
 
 
-def setting(name: str, options: Mapping[str, Any]) -> Any:
-    """One of wandb's settings, from the places where wandb looks, in its order."""
+def given_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The `settings` option, a dict or a `wandb.Settings`, as a dict."""
     settings = options.get("settings")
-    if not isinstance(settings, Mapping):
-        settings = {key: getattr(settings, key) for key in getattr(settings, "model_fields_set", ())}
+    if isinstance(settings, Mapping):
+        return dict(settings)
+    return {name: getattr(settings, name) for name in getattr(settings, "model_fields_set", ())}
+
+
+def _setting(name: str, options: Mapping[str, Any]) -> Any:
     # `wandb offline` and `wandb login --host` write these files.
     stored = configparser.ConfigParser(interpolation=None)
-    user_dir = Path(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")).expanduser()
-    stored.read([user_dir / "settings", Path(os.environ.get("WANDB_DIR", "."), "wandb", "settings")])
+    workspace = Path(os.environ.get("WANDB_DIR", "."))
+    with contextlib.suppress(configparser.Error):
+        stored.read([_config_dir() / "settings", workspace / "wandb/settings", workspace / ".wandb/settings"])
     return (
         options.get(name)
-        or settings.get(name)
+        or given_settings(options).get(name)
         or os.environ.get(f"WANDB_{name.upper()}")
         or stored.get("default", name, fallback=None)
     )
+
+
+def _config_dir() -> Path:
+    return Path(os.path.expanduser(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")))
+
+
+def _base_url(options: Mapping[str, Any]) -> str:
+    return str(_setting("base_url", options) or "https://api.wandb.ai").rstrip("/")
+
+
+def _api_key(options: Mapping[str, Any]) -> str | None:
+    if key := _setting("api_key", options):
+        return str(key)
+    for path in [os.environ["NETRC"]] if os.environ.get("NETRC") else ["~/.netrc", "~/_netrc"]:
+        with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
+            if login := netrc.netrc(os.path.expanduser(path)).authenticators(
+                urlsplit(_base_url(options)).netloc
+            ):
+                return login[2]
+    return None
+
+
+def _is_refused(url: str, key: str) -> bool:
+    import urllib.error
+    import urllib.request
+
+    query = {"operationName": "Viewer", "query": "query Viewer { viewer { id } }", "variables": {}}
+    token = base64.b64encode(f"api:{key.strip()}".encode()).decode()
+    refused = threading.Event()
+
+    def ask() -> None:
+        # Any other failure is wandb's to retry or report.
+        with contextlib.suppress(Exception):
+            request = urllib.request.Request(f"{url}/graphql", json.dumps(query).encode())
+            request.add_header("Content-Type", "application/json")
+            request.add_unredirected_header("Authorization", f"Basic {token}")
+            try:
+                with urllib.request.urlopen(request, timeout=_PROBE_SECONDS) as response:
+                    if json.load(response) == {"data": {"viewer": None}}:
+                        refused.set()
+            except urllib.error.HTTPError as error:
+                with error:
+                    if error.code == 401:
+                        refused.set()
+
+    # The socket's timeout does not cover looking up the host's name.
+    asking = threading.Thread(target=ask, name="jaxlog-login", daemon=True)
+    asking.start()
+    asking.join(_PROBE_SECONDS)
+    return refused.is_set()

@@ -21,11 +21,14 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "run.json"
 METRICS_FILE = "metrics.csv"
 MEDIA_FILE = "media.jsonl"
+SYNC_FILE = "sync.json"
 LOCK_FILE = ".lock"
 MEDIA_DIR = "media"
 BACKUP_DIR = "backup"
 TENSORBOARD_DIR = "tensorboard"
 WANDB_DIR = "wandb"
+UNMERGED_FILE = f"{BACKUP_DIR}/unmerged.csv"
+EVENTS_SUFFIX = ".jaxlog"
 
 FIXED_COLUMNS = ("step", "wall_time")
 
@@ -108,7 +111,7 @@ def replica_dirs(folder: Path) -> list[Path]:
 
 
 def holds_run(folder: Path) -> bool:
-    return (folder / MANIFEST_FILE).exists() or (folder / METRICS_FILE).exists()
+    return any((folder / name).exists() for name in (MANIFEST_FILE, METRICS_FILE, MEDIA_FILE))
 
 
 def encode(text: str) -> bytes:
@@ -123,6 +126,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         with open(draft, "wb") as file:
             yield file
+            # A power cut must not swap a long history for an empty file. Small files are not worth a wait.
+            if file.tell() > 2**16:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(draft, path)
     except BaseException:
         draft.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Histograms, images and text in a run folder: a line of `media.jsonl` each, and a file for each image."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -38,17 +39,27 @@ def store_media(folder: Path, row: Row, key: str, value: Media) -> bytes:
 
 
 def media_entries(folder: Path) -> Iterator[Entry]:
-    """The whole lines of `media.jsonl`, as written. For one step and key, the last one counts."""
-    path = folder / MEDIA_FILE
-    if not path.exists():
-        return
-    with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.endswith(b"\n") and line.strip():
-                try:
-                    yield json.loads(line)
-                except ValueError as error:
-                    raise JaxLogValueError(f"{path}, line {number}: not valid JSON ({error}).") from error
+    """The entries of `media.jsonl`, as written. For one step and key, the last one counts."""
+    return (parse_entry(folder, line) for _, line in media_lines(folder))
+
+
+def media_lines(folder: Path) -> Iterator[tuple[int, bytes]]:
+    """The whole lines of `media.jsonl`, each with its offset."""
+    with contextlib.suppress(FileNotFoundError), open(folder / MEDIA_FILE, "rb") as file:
+        for line in file:
+            if not line.endswith(b"\n"):
+                return
+            if not line.isspace():
+                yield file.tell() - len(line), line
+
+
+def parse_entry(folder: Path, line: bytes) -> Entry:
+    try:
+        return dict(json.loads(line))
+    except (TypeError, ValueError) as error:
+        raise JaxLogValueError(
+            f"{folder / MEDIA_FILE} has a line that is not a JSON object, starting with {line[:60]!r}."
+        ) from error
 
 
 def load_media(folder: Path, entry: Entry) -> Media:

@@ -1,0 +1,128 @@
+"""TensorBoard's event files, made from tensorboardX's protos.
+
+tensorboardX's `SummaryWriter` is not used: it rewrites tags, so that two keys can merge; its `flush` leaves
+rows in a queue; and a write error hangs it.
+"""
+
+import html
+import json
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboardX.proto.api_pb2 import Status
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
+from tensorboardX.record_writer import masked_crc32c
+
+from jaxlog_tracking.rows import Histogram, Image, Row, Text
+from jaxlog_tracking.runs.config import flatten_config
+from jaxlog_tracking.runs.format import encode
+
+
+def version_event(wall_time: float) -> Any:
+    return Event(wall_time=wall_time, file_version="brain.Event:2")
+
+
+def forget_event(first_step: int, wall_time: float) -> Any:
+    """Tells readers to forget what they have from `first_step` on."""
+    return Event(step=first_step, wall_time=wall_time, session_log=SessionLog(status=SessionLog.START))
+
+
+def row_event(row: Row) -> Any:
+    event = Event(step=row.step, wall_time=row.wall_time)
+    event.summary.SetInParent()
+    for key, value in row.values.items():
+        entry = event.summary.value.add(tag=encode(key))
+        if isinstance(value, Histogram):
+            _set_histogram(entry.histo, value)
+        elif isinstance(value, Image):
+            entry.image.height, entry.image.width, entry.image.colorspace = value.pixels.shape
+            entry.image.encoded_image_string = value.png
+        elif isinstance(value, Text):
+            entry.metadata.plugin_data.plugin_name = "text"
+            entry.tensor.dtype = "DT_STRING"
+            entry.tensor.tensor_shape.dim.add(size=1)
+            # TensorBoard would read bare text as Markdown.
+            entry.tensor.string_val.append(encode(f"<pre>{html.escape(value.text, quote=False)}</pre>"))
+        else:
+            entry.simple_value = value
+    return event
+
+
+def config_event(config: Mapping[str, Any], step: int, wall_time: float) -> Any:
+    """The config as the run's own hparams. With no experiment proto, every scalar shows beside it."""
+    data = HParamsPluginData()
+    data.session_start_info.start_time_secs = wall_time
+    for key, value in flatten_config(config).items():
+        cell = data.session_start_info.hparams[encode(key).decode()]
+        if isinstance(value, bool):
+            cell.bool_value = value
+        elif isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53):
+            cell.number_value = value
+        else:
+            cell.string_value = encode(value if isinstance(value, str) else json.dumps(value))
+    return _hparams_event("session_start_info", data, step, wall_time)
+
+
+def status_event(failed: bool, step: int, wall_time: float) -> Any:
+    data = HParamsPluginData()
+    data.session_end_info.status = Status.Value("STATUS_FAILURE" if failed else "STATUS_SUCCESS")
+    data.session_end_info.end_time_secs = wall_time
+    return _hparams_event("session_end_info", data, step, wall_time)
+
+
+def frame(event: Any) -> bytes:
+    """An event as a record of the file: its length and its bytes, each followed by a checksum."""
+    data = event.SerializeToString()
+    parts = (struct.pack("<Q", len(data)), data)
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+
+
+def shown_rows(paths: Iterable[Path]) -> dict[int, float]:
+    """For each step that the files show, the time of its last row."""
+    times: dict[int, float] = {}
+    for event in _read_events(paths):
+        if event.HasField("session_log"):
+            times = {step: time for step, time in times.items() if step < event.step}
+        elif event.HasField("summary") and not _is_hparams(event):
+            times[event.step] = event.wall_time
+    return times
+
+
+def _read_events(paths: Iterable[Path]) -> Iterator[Any]:
+    for path in paths:
+        with open(path, "rb") as file:
+            while len(header := file.read(12)) == 12:
+                (length,) = struct.unpack("<Q", header[:8])
+                if len(record := file.read(length + 4)) == length + 4:
+                    yield Event.FromString(record[:-4])
+
+
+def _is_hparams(event: Any) -> bool:
+    return any(value.metadata.plugin_data.plugin_name == "hparams" for value in event.summary.value[:1])
+
+
+def _hparams_event(kind: str, data: Any, step: int, wall_time: float) -> Any:
+    event = Event(step=step, wall_time=wall_time)
+    plugin = event.summary.value.add(tag=f"_hparams_/{kind}").metadata.plugin_data
+    plugin.plugin_name, plugin.content = "hparams", data.SerializeToString()
+    return event
+
+
+def _set_histogram(proto: Any, histogram: Histogram) -> None:
+    proto.SetInParent()
+    filled = np.flatnonzero(histogram.counts)
+    if not filled.size:
+        return
+    # Empty outer buckets confuse TensorBoard's fast server.
+    counts = histogram.counts[filled[0] : filled[-1] + 1]
+    edges = histogram.edges[filled[0] : filled[-1] + 2]
+    proto.min, proto.max, proto.num = edges[0], edges[-1], counts.sum()
+    with np.errstate(over="ignore", invalid="ignore"):
+        middles = edges[:-1] / 2 + edges[1:] / 2
+        proto.sum, proto.sum_squares = counts @ middles, counts @ middles**2
+    proto.bucket_limit.extend(edges[1:].tolist())
+    proto.bucket.extend(counts.tolist())

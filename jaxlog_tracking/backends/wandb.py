@@ -1,0 +1,169 @@
+"""The Weights & Biases mirror."""
+
+import json
+import math
+import secrets
+import threading
+from pathlib import Path
+from typing import Any
+
+from jaxlog_tracking.backends.base import Backend, RunInfo, UnreachableError
+from jaxlog_tracking.backends.wandb_login import active_run, check_login, given_settings, is_offline
+from jaxlog_tracking.backends.wandb_values import STEP_METRIC, wandb_values
+from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError, import_extra
+from jaxlog_tracking.rows import Row
+from jaxlog_tracking.runs.format import METRICS_FILE
+from jaxlog_tracking.runs.stored import merged_rows
+
+# wandb.init changes state that all runs share.
+_init_lock = threading.Lock()
+
+
+class WandbBackend(Backend):
+    """Mirrors a run to W&B, with a metric named `step` as the x axis.
+
+    An active `wandb.run`, such as a sweep's, is used and left open. Otherwise the backend makes a run of
+    its own, and leaves `wandb.run` alone.
+
+    Args:
+        options: Arguments for `wandb.init`, such as `entity`, `tags` or `mode`.
+
+    Attributes:
+        run: wandb's run object, once the run has started.
+
+    >>> WandbBackend(entity="my-team", tags=["baseline"], mode="offline").run is None
+    True
+    """
+
+    _thread_per_replica = True
+
+    def __init__(self, **options: Any) -> None:
+        for name in ("config", "reinit"):
+            if name in options:
+                raise JaxLogTypeError(f"WandbBackend sets {name} itself. Pass config to JaxLogTracker.")
+        self.options = options
+        self.run: Any = None
+        self._adopted: Any = None
+
+    def start(self, run: RunInfo) -> None:
+        self._wandb = import_extra("wandb", "wandb")
+        self._defined: set[str] = {STEP_METRIC, "_timestamp"}
+        self._arrived_until = (-math.inf, -math.inf)
+        self._adopted = (self._adopted or active_run()) if run.replica is None else None
+        if self._adopted is not None:
+            self.run = self._adopted
+            self.run.config.update(dict(run.config), allow_val_change=True)
+        else:
+            self.run = self._init(run)
+            self.run.define_metric("*", step_metric=STEP_METRIC)
+        self.run.define_metric(STEP_METRIC)
+        run.save_ids(
+            {"id": self.run.id, "entity": self.run.entity or None, "project": self.run.project or None}
+        )
+        self._fills_gaps = self._adopted is None and not (self.run.offline or self.run.disabled)
+        if self._fills_gaps:
+            self._fill_gap(run)
+
+    def write(self, row: Row) -> None:
+        step, wall_time = self._arrived_until
+        if row.step <= step and row.wall_time <= wall_time:
+            return
+        values = wandb_values(self._wandb, row)
+        if self._adopted is not None:
+            # A wildcard would also move the user's own charts to our axis.
+            for key in values.keys() - self._defined:
+                self._defined.add(key)
+                if "*" not in key:
+                    self.run.define_metric(key, step_metric=STEP_METRIC)
+        # With step=, wandb would drop every row that does not go beyond the last.
+        self.run.log(values)
+
+    def close(self, failed: bool) -> None:
+        if self._adopted is not None:
+            self._adopted = None
+            return
+        log = Path(self.run.settings.log_internal)
+        self.run.finish(exit_code=int(failed))
+        if refusal := _upload_error(log):
+            raise JaxLogRuntimeError(f"wandb gave up on an upload: {refusal}")
+
+    def _check_setup(self) -> None:
+        import_extra("wandb", "wandb")
+        check_login(self.options)
+
+    def _prepare(self) -> None:
+        # Which run is active must not depend on how soon the background thread gets going.
+        self._adopted = active_run()
+        # This registers wandb's exit hook. The tracker's must run before it, even if `start` never returns.
+        import_extra("wandb", "wandb").setup()
+
+    def _init(self, run: RunInfo) -> Any:
+        options = {
+            "project": run.project,
+            "name": run.name,
+            "group": run.group,
+            "dir": run.dir,
+            **self.options,
+        }
+        if run.replica is not None:
+            options.update(
+                {key: f"{self.options[key]}-{run.replica}" for key in ("id", "name") if key in self.options}
+            )
+        options.update({key: value for key, value in run.ids.items() if value and key not in self.options})
+        if not options.get("id"):
+            asked = self._wandb.setup().settings.run_id
+            options["id"] = (
+                secrets.token_hex(6)
+                if not asked
+                else asked
+                if run.replica is None
+                else f"{asked}-{run.replica}"
+            )
+        # Saved first, so that `jaxlog sync` and a resumed run find the same run whatever happens next.
+        run.save_ids({**run.ids, "id": options["id"]})
+        options["settings"] = self._settings(run)
+        if not is_offline(self.options):
+            options.setdefault("resume", "allow")
+        try:
+            with _init_lock:
+                return self._wandb.init(
+                    **options, config=dict(run.config), allow_val_change=True, reinit="create_new"
+                )
+        except self._wandb.errors.CommError as error:
+            if "time" in str(error).lower() and not isinstance(error, self._wandb.errors.AuthenticationError):
+                raise UnreachableError(f"W&B did not answer: {error}") from error
+            raise
+
+    def _settings(self, run: RunInfo) -> dict[str, Any]:
+        # Unbounded, these two waits would go on in wandb's own exit hook after the tracker has given up.
+        patience = min(max(0.8 * run.close_timeout, 1), 86_400)
+        settings: dict[str, Any] = {
+            "finish_timeout": patience,
+            "finish_timeout_raises": True,
+            "init_timeout": max(patience, 10),
+        }
+        if run.replica:
+            settings.update(console="off", x_disable_stats=True, silent=True)
+        return settings | given_settings(self.options)
+
+    def _fill_gap(self, run: RunInfo) -> None:
+        """Send the kept rows that the server lacks. It holds those up to the last one in its summary."""
+        summary = self.run.summary if self.run.resumed else {}
+        self._arrived_until = (summary.get(STEP_METRIC, -math.inf), summary.get("_timestamp", -math.inf))
+        if run.resume_step is not None and (run.dir / METRICS_FILE).exists():
+            for row in merged_rows(run.dir):
+                if row.step <= run.resume_step:
+                    self.write(row)
+        if run.live:
+            self._arrived_until = (-math.inf, -math.inf)
+
+
+def _upload_error(log: Path) -> str | None:
+    """wandb's `finish` returns normally after the server has refused rows. Only its log tells."""
+    if not log.exists():
+        return None
+    with open(log, encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            if '"level":"ERROR"' in line and ("filestream" in line or "upload" in line):
+                return str(json.loads(line)["msg"])[:300]
+    return None

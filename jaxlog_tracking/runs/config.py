@@ -1,0 +1,103 @@
+"""A run's config as plain JSON values."""
+
+import argparse
+import dataclasses
+import enum
+import math
+import re
+from collections.abc import Mapping, Sequence, Set
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from jaxlog_tracking.errors import JaxLogTypeError
+
+_MAX_ARRAY_SIZE = 100
+
+
+def snapshot_config(config: object) -> dict[str, Any]:
+    """A deep copy that JSON can hold. Whatever JSON has no form for becomes text.
+
+    >>> snapshot_config(argparse.Namespace(lr=np.float64(0.1), sizes=(8, 2), act=math.tanh))
+    {'lr': 0.1, 'sizes': [8, 2], 'act': 'math.tanh'}
+    """
+    plain = _plain(config, ())
+    if not isinstance(plain, dict):
+        raise JaxLogTypeError(
+            f"config takes a dict, a dataclass or an argparse namespace, and got {type(config).__name__}."
+        )
+    return plain
+
+
+def flatten_config(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """One level of keys, joined by dots.
+
+    >>> flatten_config({"optimizer": {"lr": 0.1}})
+    {'optimizer.lr': 0.1}
+    """
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        nested = isinstance(value, Mapping) and value
+        flat |= flatten_config(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    before, after = flatten_config(old), flatten_config(new)
+    return ", ".join(
+        f"{key!r} from {before.get(key)!r} to {after.get(key)!r}"
+        for key in before | after
+        if before.get(key, ...) != after.get(key, ...)
+    )
+
+
+def _plain(value: Any, parents: tuple[int, ...]) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if id(value) in parents:
+        return "..."
+    parents = (*parents, id(value))
+    if isinstance(value, type):
+        return value.__name__
+    if (fields := _fields(value)) is not None:
+        return {str(key): _plain(item, parents) for key, item in fields.items()}
+    if isinstance(value, Set):
+        return sorted((_plain(item, parents) for item in value), key=repr)
+    if isinstance(value, Sequence) and not isinstance(value, bytes | range):
+        return [_plain(item, parents) for item in value]
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return _plain_array(value, parents)
+    if callable(value) and hasattr(value, "__name__"):
+        return f"{getattr(value, '__module__', None) or type(value).__module__}.{value.__name__}"
+    # An address would make every resumed run report a changed config.
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
+        return vars(value)
+    # Named tuples, ml_collections, Pydantic and wandb.config.
+    for method in ("_asdict", "to_dict", "model_dump", "as_dict"):
+        if hasattr(type(value), method):
+            return dict(getattr(value, method)())
+    return None
+
+
+def _plain_array(array: Any, parents: tuple[int, ...]) -> Any:
+    summary = f"{array.dtype}{list(array.shape)}"
+    if math.prod(array.shape) > _MAX_ARRAY_SIZE:
+        return summary
+    try:
+        values = np.asarray(array)
+    except (TypeError, RuntimeError):  # A PRNG key, or an array that is deleted or on other hosts.
+        return summary
+    return _plain((values.astype(float) if values.dtype.kind == "f" else values).tolist(), parents)
