@@ -1,0 +1,84 @@
+"""`debug_callback`: a host call whose equation a user's own jaxpr interpreter can issue again."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxlog_tracking.errors import JaxLogTypeError
+from jaxlog_tracking.tracing.compat import debug_effect
+from jaxlog_tracking.tracing.staging import is_traceable
+
+# The name and the parameters, `callback` and `ordered`, are public.
+callback_p = Primitive("jaxlog_debug_callback")
+callback_p.multiple_results = True
+
+
+def debug_callback(callback: Callable[..., Any], *args: Any, ordered: bool = False, **kwargs: Any) -> None:
+    """Call `callback(*args, **kwargs)` on the host, with the pytrees rebuilt around NumPy arrays.
+
+    With `ordered=True` calls arrive in program order, which JAX supports on one device only.
+
+    In a jaxpr this is an equation of the primitive named `"jaxlog_debug_callback"`. An interpreter may
+    replace each operand by any pytree, which then reaches `callback` in that operand's place:
+    `debug_callback(eqn.params["callback"], *operands, ordered=eqn.params["ordered"])`.
+
+    Example:
+        >>> import jax
+        >>> from jaxlog_tracking import debug_callback
+        >>> seen = []
+        >>> jax.jit(lambda x: debug_callback(seen.append, {"x": x + 1, "note": "warm-up"}))(1.0)
+        >>> jax.effects_barrier()
+        >>> seen
+        [{'note': 'warm-up', 'x': array(2., dtype=float32)}]
+    """
+    if not callable(callback):
+        raise JaxLogTypeError(
+            f"The function comes first, as in debug_callback(print, x); got a {type(callback).__name__}."
+        )
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    arrays = [_without_key_type(leaf) for leaf in leaves if is_traceable(leaf)]
+    others = [None if is_traceable(leaf) else leaf for leaf in leaves]
+
+    def rebuild_and_call(*operands: Any) -> None:
+        arrived = iter(operands)
+        args, kwargs = structure.unflatten(
+            [next(arrived) if leaf is None else _numeric(leaf) for leaf in others]
+        )
+        callback(*args, **kwargs)
+
+    callback_p.bind(*arrays, callback=rebuild_and_call, ordered=bool(ordered))
+
+
+def _without_key_type(array: Any) -> Any:
+    return jax.random.key_data(array) if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) else array
+
+
+def _numeric(leaf: Any) -> Any:
+    return np.asarray(leaf) if type(leaf) in (bool, int, float, complex) else leaf
+
+
+def _call_host(*operands: Any, callback: Callable[..., None], ordered: bool) -> list[Any]:
+    # JAX operations inside a callback can hang, and copies stay valid after the buffers are reused.
+    jax.debug.callback(lambda *arrays: callback(*map(np.array, arrays)), *operands, ordered=ordered)
+    return []
+
+
+def _batch(axis_data: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+    for lane in range(axis_data.size if any(dim is not None for dim in dims) else 1):
+        take = functools.partial(jax.lax.index_in_dim, index=lane, keepdims=False)
+        lanes = [x if dim is None else take(x, axis=dim) for x, dim in zip(operands, dims, strict=True)]
+        callback_p.bind(*lanes, **params)
+    return [], []
+
+
+callback_p.def_effectful_abstract_eval(lambda *avals, callback, ordered: ([], {debug_effect(ordered)}))
+callback_p.def_impl(_call_host)
+mlir.register_lowering(callback_p, mlir.lower_fun(_call_host, multiple_results=True), cacheable=False)
+batching.fancy_primitive_batchers[callback_p] = _batch
+ad.primitive_jvps[callback_p] = lambda primals, tangents, **params: (callback_p.bind(*primals, **params), [])
+ad.primitive_transposes[callback_p] = lambda cotangents, *operands, **params: [None] * len(operands)

@@ -1,0 +1,50 @@
+"""All that differs between JAX versions, or that JAX offers by example and not by name."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend import core
+
+# Before 0.12 a jaxpr is open or closed. From then on one class is both.
+AnyJaxpr: TypeAlias = Any
+Params: TypeAlias = Mapping[str, Any]
+
+
+def opened(jaxpr: AnyJaxpr) -> core.Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)  # type: ignore[no-any-return]
+
+
+def consts_of(jaxpr: AnyJaxpr) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
+def scan_layout(params: Params) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are the carry."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def varying_axes(array: Any) -> frozenset[Any]:
+    """The axes of the enclosing `shard_map` along which the shards of `array` may differ."""
+    aval = array if isinstance(array, jax.core.AbstractValue) else jax.typeof(array)
+    return frozenset(aval.manual_axis_type.varying)
+
+
+@functools.cache
+def debug_effect(ordered: bool) -> Any:
+    """The effect of `jax.debug.callback`. JAX allows it, and its subclasses, under every transform."""
+    with jax.core.eval_context():
+        (effect,) = jax.make_jaxpr(lambda: jax.debug.callback(print, ordered=ordered))().effects
+    return effect
+
+
+@functools.cache
+def unspecified_sharding() -> Any:
+    """What stands in a jit equation for an output whose sharding is left to the compiler."""
+    with jax.core.eval_context(), jax.disable_jit(False):
+        (eqn,) = jax.make_jaxpr(jax.jit(lambda x: -x))(0.0).eqns
+    return eqn.params["out_shardings"][0]

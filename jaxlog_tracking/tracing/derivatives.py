@@ -1,0 +1,106 @@
+"""The rules for `custom_jvp` and `custom_vjp`: a function with the same derivative that also returns records.
+
+Differentiation replaces the function by the user's rule, which may or may not record the same values.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters.ad import zeros_like_aval
+
+from jaxlog_tracking.tracing.compat import Params
+from jaxlog_tracking.tracing.context import collecting
+from jaxlog_tracking.tracing.interpreter import Outcome, Rewritten, rule, with_tallies
+from jaxlog_tracking.tracing.marker import emit
+from jaxlog_tracking.tracing.records import Record, tallied
+from jaxlog_tracking.tracing.staging import run_collecting
+
+
+@rule("custom_jvp_call")
+def _custom_jvp(primitive: Primitive, params: Params, operands: Sequence[Any]) -> Outcome:
+    body = with_tallies(params["call_jaxpr"])
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        moving = [i for i, tangent in enumerate(tangents) if _is_nonzero(tangent)]
+
+        def differentiate(primals: Sequence[Any], tangents: list[Any]) -> Any:
+            original = _original(primitive, params, primals, moving)
+            return jax.jvp(original, ([primals[i] for i in moving],), (tangents,))
+
+        (outputs, slopes), records = _run_rule(body, differentiate, primals, [tangents[i] for i in moving])
+        slopes = [slope if _is_nonzero(slope) else _zero(y) for y, slope in zip(outputs, slopes, strict=True)]
+        return (outputs, records), (slopes, jax.tree.map(_zero, records))
+
+    call = jax.custom_jvp(lambda *args: body(*args))
+    call.defjvp(jvp, symbolic_zeros=True)
+    return call(*operands)
+
+
+@rule("custom_vjp_call")
+def _custom_vjp(primitive: Primitive, params: Params, operands: Sequence[Any]) -> Outcome:
+    body = with_tallies(params["call_jaxpr"])
+    count = len(operands)
+
+    def forward(*args: Any) -> Any:
+        moving = [i for i, arg in enumerate(args) if arg.perturbed and _is_inexact(arg.value)]
+
+        def differentiate(primals: Sequence[Any]) -> Any:
+            return jax.vjp(_original(primitive, params, primals, moving), {i: primals[i] for i in moving})
+
+        (outputs, pullback), records = _run_rule(body, differentiate, [arg.value for arg in args])
+        return (outputs, records), pullback
+
+    def backward(pullback: Any, cotangents: Any) -> tuple[Any, ...]:
+        (gradients,) = pullback(
+            [zeros_like_aval(c.aval) if type(c) is SymbolicZero else c for c in cotangents[0]]
+        )
+        return tuple(gradients.get(i) for i in range(count))
+
+    call = jax.custom_vjp(lambda *args: body(*args))
+    call.defvjp(forward, backward, symbolic_zeros=True)
+    outputs, records = call(*operands)
+    return outputs, jax.lax.stop_gradient(records)
+
+
+def _original(primitive: Primitive, params: Params, args: Sequence[Any], moving: list[int]) -> Any:
+    """The user's function, as one of the arguments that are being differentiated."""
+
+    def call(changed: Any) -> list[Any]:
+        values = changed if isinstance(changed, dict) else dict(zip(moving, changed, strict=True))
+        operands = [values.get(i, arg) for i, arg in enumerate(args)]
+        return list(primitive.bind(*operands, **primitive.get_bind_params(params)))
+
+    return call
+
+
+def _run_rule(
+    body: Rewritten, differentiate: Callable[..., Any], primals: Sequence[Any], *others: Any
+) -> tuple[Any, list[Record]]:
+    """What `differentiate` returns, and the records that `body` would give."""
+    with collecting():
+        result, found = run_collecting(differentiate, list(primals), *others)
+    expected = body.record_types
+    names = {record.label.name for record in expected}
+    for record in found:
+        if record.label.name not in names:
+            emit(record.moved(lambda at: at if at < len(primals) else None), primals)
+    records = tallied(record for record in found if record.label.name in names)
+    if jax.tree.flatten(jax.tree.map(jax.typeof, records)) != jax.tree.flatten(expected):
+        _, records = body(*[jax.lax.stop_gradient(x) if _is_inexact(x) else x for x in primals])
+    return result, records
+
+
+def _is_inexact(array: Any) -> bool:
+    return bool(jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact))
+
+
+def _is_nonzero(tangent: Any) -> bool:
+    return type(tangent) is not SymbolicZero and _is_inexact(tangent)
+
+
+def _zero(array: Any) -> SymbolicZero:
+    return SymbolicZero(jax.typeof(array).to_tangent_aval())
