@@ -1,5 +1,6 @@
 """From a path, as a user gives it, to what is stored there."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator
@@ -65,23 +66,46 @@ def run_paths(path: str | os.PathLike[str]) -> list[Path]:
     raise RunNotFoundError(f"There is no run in {path}: it has no {METRICS_FILE} or {MANIFEST_FILE}.{hint}")
 
 
+def csv_of(path: Path) -> Path:
+    return path / METRICS_FILE if path.is_dir() else path
+
+
+def folder_of(path: Path) -> Path | None:
+    """The run folder that `path` is, or whose `metrics.csv` it is."""
+    file = csv_of(path)
+    return file.parent if file.name == METRICS_FILE and (file.parent / MANIFEST_FILE).exists() else None
+
+
 def load(path: str | os.PathLike[str]) -> Source:
-    try:
+    with _explaining_os_errors(path):
         found, *_ = paths = run_paths(path)
         if found != Path(os.path.expanduser(path)):
             raise JaxLogValueError(f"{path} holds {len(paths)} replicas. Read one of them, such as {found}.")
-        return _load(found)
+        return _load(found, live=False)
+
+
+def load_replicas(path: str | os.PathLike[str], *, live: bool = False) -> list[Source]:
+    """The run at `path`, or each of its replicas. With `live`, a CSV file on its own counts as unfinished."""
+    with _explaining_os_errors(path):
+        return [_load(found, live) for found in run_paths(path)]
+
+
+@contextlib.contextmanager
+def _explaining_os_errors(path: object) -> Iterator[None]:
+    try:
+        yield
     except JaxLogError:
         raise
     except OSError as error:
         raise JaxLogOSError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
-def _load(path: Path) -> Source:
-    file = path / METRICS_FILE if path.is_dir() else path
-    is_ours = file.name == METRICS_FILE and (file.parent / MANIFEST_FILE).exists()
+def _load(path: Path, live: bool) -> Source:
+    file = csv_of(path)
+    is_ours = folder_of(path) is not None
     name = file.resolve().parent.name if file.name == METRICS_FILE else file.stem
-    manifest = read_manifest(file.parent) if is_ours else Manifest(name=name, status="finished")
+    alone = Manifest(name=name, status="running" if live else "finished")
+    manifest = read_manifest(file.parent) if is_ours else alone
     notes: list[str] = []
 
     def keep_unended(line: int) -> bool:
@@ -89,10 +113,10 @@ def _load(path: Path) -> Source:
         if manifest.status != "running":
             outcome = "It is left out" if is_ours else "It is read, but its last value may be cut short"
             notes.append(f"line {line}: no line break at the end. {outcome}; add one if the line is whole.")
-        return not is_ours
+        return not is_ours and not live
 
     table = read_table(file, keep_unended, notes.append) if file.exists() else EMPTY
-    if table is EMPTY and not is_ours:
+    if table is EMPTY and not is_ours and not live:
         raise JaxLogValueError(f"{file} is empty.")
     for note in notes:
         warnings.warn(f"{file}, {note}", JaxLogWarning, stacklevel=4)

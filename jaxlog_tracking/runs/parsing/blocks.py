@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from jaxlog_tracking.errors import JaxLogValueError
 
 BLOCK_CHARS = 1 << 18  # Small enough to stay in the processor's cache through the passes over it.
@@ -77,7 +79,8 @@ def read_blocks(path: Path, encoding: str) -> Iterator[Block]:
             whole = text[: text.rfind("\n") + 1]
             if whole:
                 yield Block(line, whole)
-                line += whole.count("\n")
+                # str.count would take a tenth of the whole reading time.
+                line += int(np.count_nonzero(np.frombuffer(whole.encode(), np.uint8) == ord("\n")))
             if len(whole) < len(text):
                 # Stop here: what a live writer adds next is the rest of this line, not a new one.
                 yield Block(line, text[len(whole) :])

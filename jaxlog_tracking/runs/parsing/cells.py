@@ -42,7 +42,7 @@ class CellParser:
         header, mark = self._header, self._notation.plain_mark
         if mark and block.ended and (cells := parse_plain(block.text, self._width, header.delimiter, mark)):
             values, present = cells
-            if present[:, header.step].all() and _are_steps(values[:, header.step]):
+            if present[:, header.step].all() and are_whole(values[:, header.step]):
                 return cells
         return self._parse_with_care(block)
 
@@ -58,7 +58,7 @@ class CellParser:
                 raise LineError(line, self._width_problem(len(cells)))
             row = [self._parse_cell(line, column, cell) for column, cell in enumerate(cells[: self._width])]
             step = row[self._header.step]
-            if step is None or not _are_steps(np.array(step)):
+            if step is None or not are_whole(np.array(step)):
                 found = cells[self._header.step].strip()[:40]
                 raise LineError(
                     line, f"the step {found!r} is not a whole number up to 2^53. Correct or remove the row."
@@ -87,5 +87,5 @@ class CellParser:
         return problem + "Correct or remove the row."
 
 
-def _are_steps(values: NDArray[np.float64]) -> bool:
+def are_whole(values: NDArray[np.float64]) -> bool:
     return bool(((np.abs(values) <= 2**53) & (values == np.floor(values))).all())

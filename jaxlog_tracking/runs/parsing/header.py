@@ -3,6 +3,7 @@
 import itertools
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from jaxlog_tracking.runs.parsing.blocks import Block, LineError
 
@@ -23,7 +24,7 @@ class Header:
     cells: list[str]
     step: int
 
-    @property
+    @cached_property
     def next_line(self) -> int:
         return self.line + 1 + sum(cell.count("\n") for cell in self.cells)
 

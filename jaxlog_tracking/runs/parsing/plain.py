@@ -4,6 +4,8 @@ Such a block is a JSON array but for its line ends, empty cells and non-finite v
 floats exactly, and four times as fast as NumPy does.
 """
 
+import struct
+from itertools import starmap
 from typing import TypeAlias
 
 import numpy as np
@@ -19,44 +21,57 @@ _LINE_END, _COMMA, _SPACE, _ZERO = b"\n, 0"
 
 def parse_plain(text: str, width: int, delimiter: str, mark: str) -> Cells | None:
     """`None` unless each line has `width` cells, and each cell is empty or a plain number."""
-    if not text.isascii() or mark == delimiter:
+    # Without these characters, a JSON value can only be a number.
+    if not text.isascii() or mark == delimiter or any(char in text for char in '[]{"ul'):
         return None
-    raw = text.encode()
+    raw = bytearray(text, "ascii")
     if delimiter != ",":
-        if (b"," if mark == "." else b".") in raw:
+        if ("," if mark == "." else ".") in text:
             return None
-        raw = raw.translate(bytes.maketrans(f"{delimiter}{mark}".encode(), b",."))
-    json = bytearray(b"[" + raw + b"0]")
+        chars = np.frombuffer(raw, np.uint8)
+        for old, new in [(ord(mark), ord(".")), (ord(delimiter), _COMMA)]:
+            chars ^= (chars == old).view(np.uint8) * np.uint8(old ^ new)
+    try:
+        return _parse_full(raw, width)
+    except (orjson.JSONDecodeError, struct.error):
+        return _parse_with_gaps(raw, width)
+
+
+def _parse_full(raw: bytearray, width: int) -> Cells:
+    rows = orjson.loads(b"".join([b"[[", raw.replace(b"\n", b"],["), b"]]"]))[:-1]
+    # struct is twice as fast as any of NumPy's ways from a list.
+    values = np.frombuffer(b"".join(starmap(struct.Struct(f"{width}d").pack, rows))).reshape(-1, width)
+    return values, np.ones(values.shape, np.bool_)
+
+
+def _parse_with_gaps(raw: bytearray, width: int) -> Cells | None:
+    json = bytearray().join([b"[", raw, b"0]"])
     chars = np.frombuffer(json, np.uint8)[1:-2]
-
-    is_line_end = chars == _LINE_END
-    ends = np.flatnonzero(is_line_end | (chars == _COMMA))
-    line_ends = ends[width - 1 :: width]
-    if len(ends) != np.count_nonzero(is_line_end) * width or not is_line_end[line_ends].all():
-        return None
+    line_ends = np.flatnonzero(chars == _LINE_END)
     chars[line_ends] = _COMMA
-    lengths = np.diff(ends, prepend=-1) - 1
-    present = lengths > 0
-    values = np.zeros(len(ends))
+    ends = np.flatnonzero(chars == _COMMA)
+    if not np.array_equal(ends[width - 1 :: width], line_ends):
+        return None
 
-    # Of all JSON values, only a number ends in a digit.
-    is_number = chars[ends - 1] - np.uint8(_ZERO) < 10
-    others = np.flatnonzero(present & ~is_number)
-    if len(others):
+    values = np.zeros(len(ends))
+    last_chars = chars[ends - 1]
+    present = last_chars != _COMMA
+    is_number = last_chars - np.uint8(_ZERO) < 10
+    if len(others := np.flatnonzero(present & ~is_number)):
+        lengths = np.diff(ends, prepend=-1)[others] - 1
         for word, value in _WORDS.items():
-            cells = others[lengths[others] == len(word)]
+            cells = others[lengths == len(word)]
             places = ends[cells, None] + np.arange(-len(word), 0)
             matches = (chars[places] == np.frombuffer(word, np.uint8)).all(axis=1)
             values[cells[matches]] = value
             chars[places[matches]] = _SPACE
         if not values[others].all():
             return None
-    chars[ends[~is_number]] = _SPACE
+
+    chars[ends[np.flatnonzero(~is_number)]] = _SPACE
     try:
         numbers = orjson.loads(json)
     except orjson.JSONDecodeError:
         return None
-    if len(numbers) != np.count_nonzero(is_number) + 1:
-        return None
-    values[is_number] = np.fromiter(numbers, np.float64, len(numbers) - 1)
+    values[is_number] = np.frombuffer(struct.Struct(f"{len(numbers)}d").pack(*numbers))[:-1]
     return values.reshape(-1, width), present.reshape(-1, width)

@@ -1,0 +1,191 @@
+"""The MLflow mirror."""
+
+import io
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxlog_tracking.backends.base import Backend, RunInfo
+from jaxlog_tracking.backends.mlflow_names import artifact_folder, legal_key
+from jaxlog_tracking.errors import JaxLogRuntimeError, import_extra
+from jaxlog_tracking.rows import Histogram, Media, Row, Text
+from jaxlog_tracking.runs.config import flatten_config
+from jaxlog_tracking.runs.format import encode
+
+_MAX_METRICS, _MAX_PARAMS = 1000, 100
+_MAX_PARAM_CHARS = 6000
+# A request may have a million bytes. Beside its key and value, an entry takes less than 150.
+_MAX_BYTES, _ENTRY_BYTES = 990_000, 150
+_SEND_SECONDS = 1.0
+
+
+class MLflowBackend(Backend):
+    """Mirrors a run to MLflow: numbers as metrics, the config as params, and the rest as artifacts.
+
+    A run that is active in MLflow is adopted, and left open.
+
+    Args:
+        tracking_uri: By default, MLflow's own: `mlflow.set_tracking_uri` or `MLFLOW_TRACKING_URI`.
+        experiment: By default, the tracker's `project`, or else MLflow's current experiment.
+        tags: Tags for a new run.
+
+    >>> backend = MLflowBackend(tracking_uri="sqlite:///mlflow.db", tags={"team": "vision"})
+    """
+
+    def __init__(
+        self,
+        *,
+        tracking_uri: str | None = None,
+        experiment: str | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        self._tracking_uri, self._experiment, self._tags = tracking_uri, experiment, dict(tags or {})
+        self._active_id: str | None = None
+
+    def _check_setup(self) -> None:
+        import_extra("mlflow", "mlflow")
+
+    def _prepare(self) -> None:
+        # MLflow's active run belongs to the thread that started it.
+        self._active_id = _active_run_id()
+
+    def start(self, run: RunInfo) -> None:
+        self._mlflow = import_extra("mlflow", "mlflow")
+        self._client = self._mlflow.MlflowClient(self._tracking_uri)
+        self._waiting: list[Any] = []
+        self._sent_at = -math.inf
+        self._lost = False
+        stored = self._open(run)
+        self._id = stored.info.run_id
+        run.save_ids({"run_id": self._id})
+        # MLflow forgets nothing, so what may come a second time is looked up first.
+        self._unchecked, self._resume_step = set(stored.data.metrics), run.resume_step
+        self._stored: dict[str, dict[int, set[float | None]]] = {}
+        self._send_config(run, stored.data.params)
+
+    def write(self, row: Row) -> None:
+        for key, value in row.values.items():
+            if not isinstance(value, int | float):
+                self._send_media(key, row.step, value)
+            elif not self._is_stored(name := legal_key(key), row.step, float(value)):
+                metric = self._mlflow.entities.Metric(name, float(value), int(row.wall_time * 1000), row.step)
+                self._waiting.append(metric)
+        if len(self._waiting) >= _MAX_METRICS or time.monotonic() > self._sent_at + _SEND_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        # The client has retried by the time that it raises, and keeping the rows would let memory grow.
+        waiting, self._waiting = self._waiting, []
+        try:
+            for batch in _batches(waiting, _MAX_METRICS):
+                self._client.log_batch(self._id, metrics=batch, synchronous=True)
+        except BaseException:
+            self._lost = True
+            raise
+        finally:
+            self._sent_at = time.monotonic()
+
+    def close(self, failed: bool) -> None:
+        self.flush()
+        if not self._adopted:
+            self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+        if self._lost:
+            raise JaxLogRuntimeError("MLflow did not take some of the rows.")
+
+    def _open(self, run: RunInfo) -> Any:
+        active = self._active_id or _active_run_id()
+        own = run.ids.get("run_id") or (active if run.replica is None else None)
+        self._adopted = own is not None and own == active
+        if own:
+            stored = self._client.get_run(own)
+            if not self._adopted:
+                self._client.update_run(own, status="RUNNING")
+            return stored
+        tags = self._tags | ({"group": run.group} if run.group else {})
+        if active:
+            experiment = self._client.get_run(active).info.experiment_id
+            tags["mlflow.parentRunId"] = active
+        else:
+            experiment = self._experiment_id(self._experiment or run.project)
+        return self._client.create_run(experiment, tags=tags, run_name=run.name)
+
+    def _experiment_id(self, name: str | None) -> str:
+        # `mlflow.set_experiment` sets the second variable.
+        name = name or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if not name:
+            return os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
+        if self._client.get_experiment_by_name(name) is None:
+            try:
+                return str(self._client.create_experiment(name))
+            except self._mlflow.MlflowException as error:
+                # The jobs of a sweep start together, and one of them wins.
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        return str(self._client.get_experiment_by_name(name).experiment_id)
+
+    def _send_config(self, run: RunInfo, stored: Mapping[str, str]) -> None:
+        params, tags = [], []
+        for key, value in flatten_config(run.config).items():
+            name, text = legal_key(key), encode(str(value)).decode()[:_MAX_PARAM_CHARS]
+            if name not in stored:
+                params.append(self._mlflow.entities.Param(name, text))
+            elif stored[name] != text:  # A param can never change.
+                tags.append(self._mlflow.entities.RunTag(legal_key(f"config.{key}"), text))
+        for kind, entries in (("params", params), ("tags", tags)):
+            for batch in _batches(entries, _MAX_PARAMS):
+                self._client.log_batch(self._id, **{kind: batch}, synchronous=True)
+
+    def _is_stored(self, name: str, step: int, value: float) -> bool:
+        if name in self._unchecked:
+            self._stored[name] = {}
+            for metric in self._client.get_metric_history(self._id, name):
+                if self._resume_step is None or metric.step > self._resume_step:
+                    self._stored[name].setdefault(metric.step, set()).add(_as_stored(metric.value))
+            self._unchecked.remove(name)
+        return name in self._stored and _as_stored(value) in self._stored[name].pop(step, ())
+
+    def _send_media(self, key: str, step: int, value: Media) -> None:
+        path = f"{artifact_folder(key)}/{step}"
+        if isinstance(value, Histogram):
+            fields = {
+                "edges": value.edges.tolist(),
+                "counts": value.counts.tolist(),
+                "nonfinite": value.nonfinite,
+            }
+            self._client.log_dict(self._id, fields, f"histograms/{path}.json")
+        elif isinstance(value, Text):
+            self._client.log_text(self._id, encode(value.text).decode(), f"text/{path}.txt")
+        else:
+            import PIL.Image
+
+            with PIL.Image.open(io.BytesIO(value.png)) as picture:
+                self._client.log_image(self._id, picture, f"images/{path}.png")
+
+
+def _active_run_id() -> str | None:
+    """The run of `mlflow.start_run`, or the one that `mlflow run` made for this process."""
+    active = import_extra("mlflow", "mlflow").active_run()
+    return str(active.info.run_id) if active else os.environ.get("MLFLOW_RUN_ID")
+
+
+def _as_stored(value: float) -> float | None:
+    """SQL stores keep infinity as the greatest float, and NaN does not equal itself."""
+    return None if math.isnan(value) else max(-sys.float_info.max, min(value, sys.float_info.max))
+
+
+def _batches(entries: Sequence[Any], most: int) -> Iterator[list[Any]]:
+    batch: list[Any] = []
+    used = 0
+    for entry in entries:
+        size = len(json.dumps([entry.key, entry.value])) + _ENTRY_BYTES
+        if len(batch) == most or used + size > _MAX_BYTES:
+            yield batch
+            batch, used = [], 0
+        batch.append(entry)
+        used += size
+    if batch:
+        yield batch

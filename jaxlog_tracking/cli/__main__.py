@@ -1,0 +1,5 @@
+import sys
+
+from jaxlog_tracking.cli import main
+
+sys.exit(main())

@@ -1,0 +1,111 @@
+"""The command's arguments and help."""
+
+import argparse
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import NoReturn
+
+from jaxlog_tracking.cli import commands
+from jaxlog_tracking.cli.show import show
+from jaxlog_tracking.errors import JaxLogValueError
+from jaxlog_tracking.runs.compare import ATOL, RTOL
+
+_RUN_HELP = "a run folder, a folder of replicas, or a CSV file"
+_EXAMPLES = {
+    "show": [
+        "jaxlog show runs/first",
+        "jaxlog show runs/first 'eval/*' loss --curves",
+        "jaxlog show runs/first --follow",
+        "jaxlog show runs/first --json",
+    ],
+    "plot": [
+        "jaxlog plot runs/first -o curves.png",
+        "jaxlog plot runs/adam runs/sgd -o loss.pdf --keys '*loss' --smooth 0.9 --log",
+    ],
+    "compare": [
+        "jaxlog compare runs/ci expected.csv",
+        "jaxlog compare runs/ci expected.csv --rtol 1e-3 --atol 1e-6 --ignore 'grads/*'",
+    ],
+    "sync": [
+        "jaxlog sync runs/first --to wandb",
+        "jaxlog sync lightning_logs/version_0 --to mlflow --project digits",
+    ],
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise JaxLogValueError(f"{message}. See: {self.prog} --help")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="jaxlog",
+        description="Look at, compare and send the runs of jaxlog-tracking.",
+        epilog="\n  ".join(["examples:", *(examples[0] for examples in _EXAMPLES.values())]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"jaxlog {version('jaxlog-tracking')}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(handler: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(
+            handler.__name__,
+            help=summary,
+            description=summary,
+            epilog="\n  ".join(["examples:", *_EXAMPLES[handler.__name__]]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.set_defaults(handler=handler)
+        return command
+
+    _show_arguments(add(show, "Print each key's last, least and greatest value, and its curve."))
+    _plot_arguments(add(commands.plot, "Draw runs into a file, with a panel for each key."))
+    _compare_arguments(add(commands.compare, "Exit with 0 if two runs match, and with 1 if they differ."))
+    _sync_arguments(add(commands.sync, "Send a backend the rows of a run that it does not have yet."))
+    return parser
+
+
+def _add_globs(command: argparse.ArgumentParser, *flags: str, help: str) -> None:
+    command.add_argument(*flags, nargs="+", action="extend", default=[], metavar="GLOB", help=help)
+
+
+def _show_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    command.add_argument(
+        "globs", nargs="*", default=[], metavar="GLOB", help="the keys to show (default: all)"
+    )
+    _add_globs(command, "-k", "--keys", help="the same, as an option")
+    command.add_argument("-f", "--follow", action="store_true", help="keep updating until the run ends")
+    form = command.add_mutually_exclusive_group()
+    form.add_argument("-c", "--curves", action="store_true", help="draw each key's curve below the table")
+    form.add_argument("--json", action="store_true", help="print JSON, one line for each update")
+
+
+def _plot_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("runs", nargs="+", metavar="RUN", help=_RUN_HELP)
+    command.add_argument("-o", "--output", required=True, metavar="FILE", help="a .png, .svg or .pdf file")
+    _add_globs(command, "-k", "--keys", help="the keys to draw (default: all)")
+    command.add_argument(
+        "--smooth", type=float, default=0, metavar="WEIGHT", help="a moving average, from 0 (none) to below 1"
+    )
+    command.add_argument("--log", action="store_true", help="a log scale, for keys with no negative value")
+
+
+def _compare_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("actual", metavar="ACTUAL", help=_RUN_HELP)
+    command.add_argument("expected", metavar="EXPECTED", help="the run that it should match")
+    command.add_argument("--rtol", type=float, default=RTOL, help="relative tolerance (default: %(default)g)")
+    command.add_argument("--atol", type=float, default=ATOL, help="absolute tolerance (default: %(default)g)")
+    _add_globs(command, "--ignore", help="keys to leave out, beside timing columns and rates")
+
+
+def _sync_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    command.add_argument(
+        "--to", required=True, metavar="BACKEND", help="wandb, tensorboard, mlflow, a plugin or module:Class"
+    )
+    command.add_argument("--project", help="the project to send a new run to (default: the run's own)")
+    command.add_argument(
+        "--again", action="store_true", help="send everything as a new run, as to a new server"
+    )

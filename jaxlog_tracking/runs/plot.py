@@ -1,0 +1,161 @@
+"""Drawing runs: a panel for each key, a colour for each run, and a band over replicas."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxlog_tracking.errors import JaxLogValueError, import_extra
+from jaxlog_tracking.runs.curves import Curve, curve_of
+from jaxlog_tracking.runs.patterns import select_keys
+from jaxlog_tracking.runs.source import Source
+from jaxlog_tracking.runs.terminal import printable, shortened
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+MAX_PANELS = 200
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
+_DASHES = ("-", "--", ":", "-.")
+# In inches. A fixed layout takes a fraction of the time that matplotlib's layout engines do.
+_PANEL_WIDTH, _PANEL_HEIGHT = 4.2, 2.9
+_LEFT, _RIGHT, _BELOW, _ABOVE = 0.75, 0.2, 0.55, 0.4
+_LEGEND_LINE = 0.25
+
+
+def draw(
+    runs: Mapping[str, Sequence[Source]], patterns: Sequence[str] = (), smooth: float = 0, log: bool = False
+) -> "Figure":
+    """`runs` maps each label in the legend to a run's replicas."""
+    if not 0 <= smooth < 1:
+        raise JaxLogValueError(f"--smooth takes a weight from 0 to below 1, such as 0.9, and got {smooth:g}.")
+    keys = select_keys((key for replicas in runs.values() for run in replicas for key in run.keys), patterns)
+    if len(keys) > MAX_PANELS:
+        raise JaxLogValueError(
+            f"{len(keys)} keys are too many to draw. Choose up to {MAX_PANELS} with --keys."
+        )
+    panels = {key: [curve_of(replicas, key) for replicas in runs.values()] for key in keys}
+    panels = {key: curves for key, curves in panels.items() if any(curves)}
+    if not panels:
+        raise JaxLogValueError("There are no values to plot yet.")
+
+    labels = [
+        shortened(printable(name), 40) + (f" (mean ± std of {len(replicas)})" if len(replicas) > 1 else "")
+        for name, replicas in runs.items()
+    ]
+    figure, axes = _lay_out(len(panels), labels)
+    for panel, (key, curves) in zip(axes, panels.items(), strict=True):
+        panel.set_title(
+            shortened(printable(key), 42), loc="left", size=10, weight="bold", parse_math=False, y=1
+        )
+        means = np.concatenate([_drawable(curve.mean()) for curve in curves if curve])
+        logarithmic = log and bool((means > 0).any() and not (means < 0).any())
+        for index, curve in enumerate(curves):
+            if curve:
+                _draw_curve(panel, curve, _style(index), smooth, logarithmic)
+        _dress(panel, logarithmic)
+    return figure
+
+
+def _style(index: int) -> dict[str, Any]:
+    lap, colour = divmod(index, len(_COLOURS))
+    return {"color": _COLOURS[colour], "linestyle": _DASHES[lap % len(_DASHES)], "linewidth": 1.5}
+
+
+def _drawable(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    # Near the greatest float, matplotlib's own arithmetic overflows.
+    return np.where(abs(values) < 1e150, values, np.nan)
+
+
+def _lay_out(count: int, labels: list[str]) -> tuple["Figure", list["Axes"]]:
+    import_extra("matplotlib", "plot")
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    columns = count if count <= 3 else math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    scale = 1.5 if count == 1 else 1
+    panel_width, panel_height = scale * _PANEL_WIDTH, scale * _PANEL_HEIGHT
+    width = columns * panel_width
+    per_line = max(1, int((width - _LEFT) / (0.7 + 0.08 * max(map(len, labels)))))
+    height = rows * panel_height + _LEGEND_LINE * math.ceil(len(labels) / per_line) + 0.1
+    figure = Figure(figsize=(width, height), dpi=min(150, 6000 / width))
+
+    handles = [Line2D([], [], **_style(index)) for index in range(len(labels))]
+    corner = (_LEFT / width, 1 - 0.1 / height)
+    legend = figure.legend(
+        handles,
+        [" "] * len(labels),
+        loc="upper left",
+        bbox_to_anchor=corner,
+        ncols=per_line,
+        frameon=False,
+        fontsize=10,
+        borderaxespad=0,
+        borderpad=0,
+    )
+    # Set afterwards, since matplotlib hides a label that starts with an underscore.
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+    size = ((panel_width - _LEFT - _RIGHT) / width, (panel_height - _BELOW - _ABOVE) / height)
+    axes = []
+    for row, column in (divmod(index, columns) for index in range(count)):
+        left, bottom = column * panel_width + _LEFT, (rows - 1 - row) * panel_height + _BELOW
+        axes.append(figure.add_axes((left / width, bottom / height, *size)))
+    return figure, axes
+
+
+def _draw_curve(panel: "Axes", curve: Curve, style: dict[str, Any], smooth: float, logarithmic: bool) -> None:
+    colour, has_band = style["color"], len(curve.values) > 1
+    if smooth and not has_band:
+        panel.plot(curve.steps, _drawable(curve.mean()), color=colour, linewidth=0.8, alpha=0.25)
+    if smooth:
+        curve = curve.smoothed(smooth)
+    mean = _drawable(curve.mean())
+    if has_band:
+        low, high = mean - _drawable(curve.std()), mean + _drawable(curve.std())
+        if logarithmic:  # A band that reaches 0 would have no lower edge.
+            least = np.min(curve.values, axis=0, where=curve.covered & (curve.values > 0), initial=np.inf)
+            low = np.maximum(low, least)
+        panel.fill_between(curve.steps, low, high, color=colour, alpha=0.18, linewidth=0)
+
+    # A line does not show a point that has no neighbour, nor how few points there are.
+    drawn = np.pad(mean > 0 if logarithmic else ~np.isnan(mean), 1)
+    dotted = drawn[1:-1] & ((len(mean) <= 20) | ~(drawn[:-2] | drawn[2:]))
+    panel.plot(curve.steps, mean, marker="o", markersize=3.5, markevery=dotted.tolist(), **style)
+    if len(bad := curve.steps[np.isnan(mean)]):
+        along_top = panel.get_xaxis_transform()
+        panel.plot(bad, np.full(len(bad), 0.97), "x", color=colour, markersize=4, transform=along_top)
+        panel.set_xlabel("step  (\N{MULTIPLICATION SIGN} not finite)")
+
+
+def _dress(panel: "Axes", logarithmic: bool) -> None:
+    from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.spines[["left", "bottom"]].set_color("#999999")
+    panel.grid(color="#e8e8e8", linewidth=0.7)
+    panel.set_axisbelow(True)
+    panel.tick_params(which="both", labelsize=8, color="#999999", labelcolor="#444444")
+    panel.set_xlabel(panel.get_xlabel() or "step", size=8, color="#444444")
+    panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10], min_n_ticks=1))
+    first, last = panel.get_xlim()
+    if last >= 10_000 and last - first > last / 100:
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if logarithmic:
+        panel.set_yscale("log", nonpositive="mask")
+        panel.yaxis.set_minor_formatter(NullFormatter())
+    low, high = panel.get_ylim()
+    if not logarithmic or high < 5 * low:
+        panel.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
+    elif high < 300 * low:
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    # matplotlib's own labels put a factor or an offset where the title is.
+    digits = max(5, 3 + math.ceil(math.log10(max(-low, high) / (high - low))))
+    panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value + 0:.{digits}g}"))
