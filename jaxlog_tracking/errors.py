@@ -2,8 +2,10 @@
 
 import difflib
 import importlib
+import operator
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 
 class JaxLogError(Exception):
@@ -72,6 +74,17 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence with a leading space that offers the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def check_count(what: str, value: Any, least: int) -> int:
+    """An argument as an `int`. A checkpoint often gives its step as an array."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise JaxLogTypeError(f"{what} takes an integer, and got {value!r}.") from None
+    if number < least:
+        raise JaxLogValueError(f"{what} must be at least {least}, and is {number}.")
+    return number
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
