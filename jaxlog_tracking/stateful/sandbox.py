@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state as current_level
 
+from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.stateful import slots
 from jaxlog_tracking.stateful.cells import State, is_cell
 from jaxlog_tracking.stateful.packed import Packed, is_array, pack
@@ -92,6 +93,11 @@ class Sandbox:
                 _clean_tokens.append(self._token)
 
     def give(self, cell: State, value: Any, weight: Any) -> None:
+        if any(map(is_cell, jax.tree.leaves(value, is_leaf=is_cell))):
+            raise JaxLogTypeError(
+                f"{slots.describe(cell)} holds other cells, whose changes a transformation would lose. "
+                "Keep those in a plain dict or list."
+            )
         self.slots[cell] = self._first[cell] = slots.Slot(value, weight, self.level)
 
     def read(self, cell: State) -> slots.Slot:

@@ -318,6 +318,12 @@ def test_a_cell_that_escapes_holds_no_tracer():
         _ = net.late.value
 
 
+def test_a_cell_inside_a_cell_is_an_error():
+    outer = State([State(0.0)])
+    with pytest.raises(TypeError, match="holds other cells"):
+        stateful.jit(lambda: setattr(outer.value[0], "value", 1.0))()
+
+
 def test_a_function_that_never_settles_is_an_error():
     cells = iter([State(0.0) for _ in range(20)])
     with pytest.raises(RuntimeError, match="other cells each time"):
