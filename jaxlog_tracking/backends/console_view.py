@@ -90,7 +90,7 @@ class RunView:
         return next(((at,) for at, pattern in enumerate(self._patterns) if matches(key, [pattern])), None)
 
     def _keys(self, room: int) -> tuple[list[str], int]:
-        """The keys to show, and how many are left out. One that is NaN or infinite is never among those."""
+        """The keys to show, and how many are left out. NaN and infinity get up to half the room."""
         ranked = sorted(self._ranks, key=self._ranks.__getitem__)
         bad = [key for key in ranked if not math.isfinite(self._trends[key][-1])][: room // 2]
         shown = set(list(dict.fromkeys(bad + ranked))[:room])

@@ -22,8 +22,8 @@ def matches(key: str, patterns: Iterable[str]) -> bool:
 
 
 def select_keys(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """The keys in the order of the patterns, each of which must match. Without patterns, timing goes last."""
-    keys = sorted(dict.fromkeys(keys), key=lambda key: key in (COUNT_KEY, SPEED_KEY))
+    """The keys that match, pattern by pattern, or all. Those at the root come first, and timing last."""
+    keys = sorted(dict.fromkeys(keys), key=lambda key: (key in (COUNT_KEY, SPEED_KEY), "/" in key))
     chosen = []
     for pattern in patterns:
         found = [key for key in keys if matches(key, [pattern])]

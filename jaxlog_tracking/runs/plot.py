@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_PANELS = 200
+# So few are marked one by one, and smoothing would only make them lag.
+_FEW_POINTS = 20
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
@@ -49,15 +51,20 @@ def draw(
         for name, replicas in runs.items()
     ]
     figure, axes = _lay_out(len(panels), labels)
+    ends = [
+        int(curve.steps[end]) for curves in panels.values() for curve in curves if curve for end in (0, -1)
+    ]
+    margin = max(0.03 * (max(ends) - min(ends)), 0.5)
     for panel, (key, curves) in zip(axes, panels.items(), strict=True):
         panel.set_title(
-            shortened(printable(key), 42), loc="left", size=10, weight="bold", parse_math=False, y=1
+            shortened(printable(key), 42), loc="left", size=10, weight="bold", parse_math=False, y=1.02
         )
         means = np.concatenate([_drawable(curve.mean()) for curve in curves if curve])
         logarithmic = log and bool((means > 0).any() and not (means < 0).any())
         for index, curve in enumerate(curves):
             if curve:
                 _draw_curve(panel, curve, _style(index), smooth, logarithmic)
+        panel.set_xlim(min(ends) - margin, max(ends) + margin)
         _dress(panel, logarithmic)
     return figure
 
@@ -113,10 +120,12 @@ def _lay_out(count: int, labels: list[str]) -> tuple["Figure", list["Axes"]]:
 
 def _draw_curve(panel: "Axes", curve: Curve, style: dict[str, Any], smooth: float, logarithmic: bool) -> None:
     colour, has_band = style["color"], len(curve.values) > 1
-    if smooth and not has_band:
-        panel.plot(curve.steps, _drawable(curve.mean()), color=colour, linewidth=0.8, alpha=0.25)
-    if smooth:
+    is_sparse = len(curve.steps) <= _FEW_POINTS
+    if smooth and not is_sparse:
+        panel.plot(curve.steps, _drawable(curve.mean()), color=colour, linewidth=0.8, alpha=0.22)
         curve = curve.smoothed(smooth)
+    elif len(curve.steps) > 200:
+        style = style | {"linewidth": 1.0, "alpha": 0.85}
     mean = _drawable(curve.mean())
     if has_band:
         low, high = mean - _drawable(curve.std()), mean + _drawable(curve.std())
@@ -127,11 +136,13 @@ def _draw_curve(panel: "Axes", curve: Curve, style: dict[str, Any], smooth: floa
 
     # A line does not show a point that has no neighbour, nor how few points there are.
     drawn = np.pad(mean > 0 if logarithmic else ~np.isnan(mean), 1)
-    dotted = drawn[1:-1] & ((len(mean) <= 20) | ~(drawn[:-2] | drawn[2:]))
+    dotted = drawn[1:-1] & (is_sparse | ~(drawn[:-2] | drawn[2:]))
     panel.plot(curve.steps, mean, marker="o", markersize=3.5, markevery=dotted.tolist(), **style)
     if len(bad := curve.steps[np.isnan(mean)]):
-        along_top = panel.get_xaxis_transform()
-        panel.plot(bad, np.full(len(bad), 0.97), "x", color=colour, markersize=4, transform=along_top)
+        # Above the panel, where they cannot be taken for values.
+        bad = bad[:: math.ceil(len(bad) / _FEW_POINTS)]
+        above = panel.get_xaxis_transform()
+        panel.plot(bad, np.full(len(bad), 1.02), "x", color=colour, ms=4, transform=above, clip_on=False)
         panel.set_xlabel("step  (\N{MULTIPLICATION SIGN} not finite)")
 
 

@@ -118,6 +118,6 @@ def _load(path: Path, live: bool) -> Source:
     table = read_table(file, keep_unended, notes.append) if file.exists() else EMPTY
     if table is EMPTY and not is_ours and not live:
         raise JaxLogValueError(f"{file} is empty.")
-    for note in notes:
+    for note in dict.fromkeys(notes):
         warnings.warn(f"{file}, {note}", JaxLogWarning, stacklevel=4)
     return Source(path, file.parent if is_ours else None, manifest, table)

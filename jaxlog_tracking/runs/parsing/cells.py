@@ -1,6 +1,6 @@
 """Turning the lines below the header into numbers, or saying which line is wrong and why."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,17 +11,29 @@ from jaxlog_tracking.runs.parsing.numbers import NotANumberError, Notation, mark
 from jaxlog_tracking.runs.parsing.plain import Cells, parse_plain
 
 
-def find_notation(blocks: Iterable[Block], header: Header) -> Notation:
-    """Reads only as far as the first number that shows the decimal mark."""
+def shared_notation(blocks: Iterable[Block], header: Header) -> list[Notation]:
+    """The same for every column. Reads only as far as the first number that shows the decimal mark."""
+    # Spreadsheets separate with semicolons where the point groups thousands.
+    unknown = Notation(None, point_by_default=header.delimiter != ";")
+    return [next((notation for _, notation in _evidence(blocks, header)), unknown)] * len(header.cells)
+
+
+def notation_by_column(blocks: Iterable[Block], header: Header) -> list[Notation]:
+    """For a file with both marks, as when a spreadsheet took some of its columns for text."""
+    found: dict[int, Notation] = {}
+    for column, notation in _evidence(blocks, header):
+        found.setdefault(column, notation)
+    return [found.get(column, Notation(None, point_by_default=False)) for column in range(len(header.cells))]
+
+
+def _evidence(blocks: Iterable[Block], header: Header) -> Iterator[tuple[int, Notation]]:
     signs = '."' if header.delimiter == "," else ".,"
     for block in blocks:
         if any(sign in block.text for sign in signs):
             for line, cells in block.records(header.delimiter):
-                for cell in cells:
+                for column, cell in enumerate(cells):
                     if ("." in cell or "," in cell) and (mark := mark_shown_by(cell)):
-                        return Notation(mark, line)
-    # Spreadsheets separate with semicolons where the point groups thousands.
-    return Notation(None, point_by_default=header.delimiter != ";")
+                        yield column, Notation(mark, line)
 
 
 class CellParser:
@@ -32,14 +44,16 @@ class CellParser:
             raised depends on whether the column has numbers too.
     """
 
-    def __init__(self, header: Header, notation: Notation) -> None:
+    def __init__(self, header: Header, notations: list[Notation]) -> None:
         self._header = header
-        self._notation = notation
+        self._notations = notations
+        marks = {notation.plain_mark for notation in notations}
+        self._plain_mark = marks.pop() if len(marks) == 1 else None
         self._width = len(header.cells)
         self.first_text: dict[int, LineError] = {}
 
     def parse(self, block: Block) -> Cells:
-        header, mark = self._header, self._notation.plain_mark
+        header, mark = self._header, self._plain_mark
         if mark and block.ended and (cells := parse_plain(block.text, self._width, header.delimiter, mark)):
             values, present = cells
             if present[:, header.step].all() and are_whole(values[:, header.step]):
@@ -72,16 +86,16 @@ class CellParser:
         if not cell or cell.isspace() or (cell == "NA" and self._header.counts_epochs):
             return None
         try:
-            return self._notation.parse(cell)
+            return self._notations[column].parse(cell)
         except ValueError as cause:
             error = LineError(line, f"in column {self._header.cells[column].strip()!r}, {cause}")
             if not isinstance(cause, NotANumberError):
-                raise error from None
+                raise error from cause
             self.first_text.setdefault(column, error)
             return None
 
     def _width_problem(self, count: int) -> str:
-        problem = f"{count} cells, but the header on line {self._header.line} has {self._width}. "
+        problem = f"the header on line {self._header.line} has {self._width} cells, and this has {count}. "
         if count > self._width and self._header.delimiter == ",":
             return problem + "Numbers with commas in them need quotes, or semicolons between the cells."
         return problem + "Correct or remove the row."

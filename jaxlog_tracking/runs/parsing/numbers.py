@@ -1,7 +1,7 @@
 """Numbers as people and spreadsheets write them.
 
-A file has one decimal mark. Its first number that can be read in only one way, such as `0,5` or
-`1,234.5`, settles which. Until something does, `1,234` is refused rather than guessed.
+The first number that can be read in only one way, such as `0,5` or `1,234.5`, settles the decimal mark.
+If none does, `1,234` is refused rather than guessed.
 """
 
 import math
@@ -16,7 +16,9 @@ _NAN = re.compile(
 )
 _INFINITY = re.compile(r"[+-]?(\.?inf|infinity|∞|1[.,]#inf0*)", re.IGNORECASE)
 _MARK_NAMES = {".": "point", ",": "comma"}
-_MINUS_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{RIGHT SINGLE QUOTATION MARK}", "--'")
+_LOOKALIKES = str.maketrans(
+    "\N{MINUS SIGN}\N{EN DASH}\N{RIGHT SINGLE QUOTATION MARK}\N{FULLWIDTH FULL STOP}", "--'."
+)
 
 
 def _grammar(mark: str, other: str) -> re.Pattern[str]:
@@ -36,11 +38,15 @@ class NotANumberError(ValueError):
     """The cell holds text."""
 
 
+class OtherMarkError(ValueError):
+    """The cell is a number only with the other decimal mark."""
+
+
 def _tidy(cell: str) -> str:
     if not cell.isascii():
         # Not NFKC, which would turn 10³ into 103.
         cell = "".join(" " if c.isspace() else str(unicodedata.decimal(c, c)) for c in cell)
-        cell = cell.translate(_MINUS_SIGNS)
+        cell = cell.translate(_LOOKALIKES)
     cell = cell.strip().removeprefix("'")
     if cell.startswith("(") and cell.endswith(")"):
         return "-" + cell[1:-1]
@@ -66,10 +72,10 @@ def mark_shown_by(cell: str) -> str | None:
 
 @dataclass(frozen=True)
 class Notation:
-    """How one file writes numbers.
+    """How a file, or one of its columns, writes numbers.
 
     Attributes:
-        mark: The decimal mark that the file showed, if it did.
+        mark: The decimal mark that a number showed, if one did.
         line: Where it did.
         point_by_default: Whether `1.234` needs no other number to show what it means.
     """
@@ -89,9 +95,10 @@ class Notation:
         value = _read(text, self.mark or ".")
         if value is None:
             return self._parse_other(cell, text)
-        if self.mark is None and ("," in text or ("." in text and not self.point_by_default)):
+        in_doubt = self.mark is None and ("," in text or not self.point_by_default)
+        if in_doubt and (other := _read(text, ",")) not in (None, value):
             raise ValueError(
-                f"{cell!r} is ambiguous: it may be {value:g} or {_read(text, ','):g}, and no other number "
+                f"{cell!r} is ambiguous: it may be {value:g} or {other:g}, and no other number "
                 "shows the decimal mark. Save the file without thousands separators and with more decimals."
             )
         return value
@@ -102,7 +109,7 @@ class Notation:
         if _INFINITY.fullmatch(text):
             return -math.inf if text.startswith("-") else math.inf
         if self.mark and (mark := mark_shown_by(cell)):
-            raise ValueError(
+            raise OtherMarkError(
                 f"{cell!r} implies a decimal {_MARK_NAMES[mark]}, but line {self.line} implies a decimal "
                 f"{_MARK_NAMES[self.mark]}. Use one of them throughout."
             )

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.runs.format import unescape_key
 from jaxlog_tracking.runs.parsing.blocks import Block, LineError, encodings_of, read_blocks
-from jaxlog_tracking.runs.parsing.cells import CellParser, find_notation
+from jaxlog_tracking.runs.parsing.cells import CellParser, notation_by_column, shared_notation
 from jaxlog_tracking.runs.parsing.header import Header, find_header
+from jaxlog_tracking.runs.parsing.numbers import OtherMarkError
 from jaxlog_tracking.runs.parsing.plain import Cells
 
 MAX_BYTES = 2 << 30
@@ -58,27 +60,29 @@ def read_table(path: Path, keep_unended: Callable[[int], bool], notify: Callable
 def _read(
     path: Path, encoding: str, keep_unended: Callable[[int], bool], notify: Callable[[str], None]
 ) -> Table:
-    blocks = read_blocks(path, encoding)
-    first = next(blocks, None)
+    first = next(read_blocks(path, encoding), None)
     if first is None:
         return EMPTY
     header = find_header(first)
-    lines = _body(itertools.chain([first], blocks), header, keep_unended)
-    parser = CellParser(header, find_notation(_body(read_blocks(path, encoding), header), header))
-    values, present = _stack(path, map(parser.parse, lines), len(header.cells))
+
+    def body() -> Iterator[Block]:
+        for block in read_blocks(path, encoding):
+            if block.first_line < header.next_line:
+                block = block.from_line(header.next_line)
+            if block.ended or (_has_all_cells(block, header) and keep_unended(block.first_line)):
+                yield block
+
+    try:
+        parser = CellParser(header, shared_notation(body(), header))
+        values, present = _stack(path, map(parser.parse, body()), len(header.cells))
+    except LineError as error:
+        if not isinstance(error.__cause__, OtherMarkError):
+            raise
+        parser = CellParser(header, notation_by_column(body(), header))
+        values, present = _stack(path, map(parser.parse, body()), len(header.cells))
     has_numbers = np.asarray(present.any(axis=0))
     columns = _columns(header, _exact_cells(path, encoding, header), has_numbers, parser, notify)
     return _by_step(values[:, header.step].astype(np.int64), columns, values, present)
-
-
-def _body(
-    blocks: Iterator[Block], header: Header, keep_unended: Callable[[int], bool] = lambda line: True
-) -> Iterator[Block]:
-    for block in blocks:
-        if block.first_line < header.next_line:
-            block = block.from_line(header.next_line)
-        if block.ended or (_has_all_cells(block, header) and keep_unended(block.first_line)):
-            yield block
 
 
 def _has_all_cells(block: Block, header: Header) -> bool:
@@ -116,7 +120,7 @@ def _columns(
     names = [unescape_key(cell if unescape_key(cell) != cell else cell.strip()) for cell in cells]
     names[header.step] = "step"
     if "wall_time" not in names:
-        names = ["wall_time" if name.lower() == "wall_time" else name for name in names]
+        names = [re.sub(r"(?i)\Awall[ _-]?time\Z", "wall_time", name) for name in names]
     columns: dict[str, int] = {}
     for index, name in enumerate(names):
         if index in parser.first_text and has_numbers[index]:
