@@ -49,7 +49,10 @@ class WandbBackend(Backend):
         self._wandb = import_extra("wandb", "wandb")
         self._defined: set[str] = {STEP_METRIC, "_timestamp"}
         self._arrived_until = (-math.inf, -math.inf)
-        self._adopted = (self._adopted or active_run()) if run.replica is None else None
+        if run.replica is not None:
+            self._adopted = None
+        elif not run.live:
+            self._adopted = active_run()
         if self._adopted is not None:
             self.run = self._adopted
             self.run.config.update(dict(run.config), allow_val_change=True)
@@ -88,8 +91,7 @@ class WandbBackend(Backend):
             raise JaxLogRuntimeError(f"wandb gave up on an upload: {refusal}")
 
     def _check_setup(self) -> None:
-        import_extra("wandb", "wandb")
-        check_login(self.options)
+        check_login(self.options, import_extra("wandb", "wandb").Settings().base_url)
 
     def _prepare(self) -> None:
         # Which run is active must not depend on how soon the background thread gets going.
@@ -130,7 +132,7 @@ class WandbBackend(Backend):
                     **options, config=dict(run.config), allow_val_change=True, reinit="create_new"
                 )
         except self._wandb.errors.CommError as error:
-            if "time" in str(error).lower() and not isinstance(error, self._wandb.errors.AuthenticationError):
+            if "timed out" in str(error).lower():
                 raise UnreachableError(f"W&B did not answer: {error}") from error
             raise
 
@@ -140,7 +142,7 @@ class WandbBackend(Backend):
         settings: dict[str, Any] = {
             "finish_timeout": patience,
             "finish_timeout_raises": True,
-            "init_timeout": max(patience, 10),
+            "init_timeout": min(max(patience, 3), 20),
         }
         if run.replica:
             settings.update(console="off", x_disable_stats=True, silent=True)
@@ -164,6 +166,6 @@ def _upload_error(log: Path) -> str | None:
         return None
     with open(log, encoding="utf-8", errors="replace") as lines:
         for line in lines:
-            if '"level":"ERROR"' in line and ("filestream" in line or "upload" in line):
+            if '"level":"ERROR' in line and ("filestream" in line or "upload" in line):
                 return str(json.loads(line)["msg"])[:300]
     return None

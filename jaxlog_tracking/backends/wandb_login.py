@@ -16,17 +16,19 @@ from urllib.parse import urlsplit
 from jaxlog_tracking.errors import JaxLogRuntimeError
 
 _PROBE_SECONDS = 3.0
+# The names of the hosted service, whose logins wandb takes for one another.
+_HOSTED = ("api.forge.coreweave.com", "forge.coreweave.com", "api.wandb.ai")
 _WAYS_OUT = (
     "Run `wandb login` or set WANDB_API_KEY. To go without an account, set WANDB_MODE=offline (and upload "
     'later), or set JAXLOG_BACKEND=csv, or pass backend="csv".'
 )
 
 
-def check_login(options: Mapping[str, Any]) -> None:
+def check_login(options: Mapping[str, Any], default_url: str) -> None:
     """Raise if there are no credentials, or if the server refuses them. A server that is down is no error."""
     if not has_credentials(options):
         raise JaxLogRuntimeError(f"There are no W&B credentials (no API key). {_WAYS_OUT}")
-    url, key = _base_url(options), _api_key(options)
+    url, key = str(_setting("base_url", options) or default_url).rstrip("/"), _api_key(options)
     if key and active_run() is None and not is_offline(options) and _is_refused(url, key):
         raise JaxLogRuntimeError(f"The W&B server at {url} refused the credentials (API key). {_WAYS_OUT}")
 
@@ -76,18 +78,14 @@ def _config_dir() -> Path:
     return Path(os.path.expanduser(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")))
 
 
-def _base_url(options: Mapping[str, Any]) -> str:
-    return str(_setting("base_url", options) or "https://api.wandb.ai").rstrip("/")
-
-
 def _api_key(options: Mapping[str, Any]) -> str | None:
     if key := _setting("api_key", options):
         return str(key)
+    host = urlsplit(_setting("base_url", options) or "").netloc
+    hosts = _HOSTED if not host or host in _HOSTED else (host,)
     for path in [os.environ["NETRC"]] if os.environ.get("NETRC") else ["~/.netrc", "~/_netrc"]:
         with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
-            if login := netrc.netrc(os.path.expanduser(path)).authenticators(
-                urlsplit(_base_url(options)).netloc
-            ):
+            for login in filter(None, map(netrc.netrc(os.path.expanduser(path)).authenticators, hosts)):
                 return login[2]
     return None
 

@@ -96,8 +96,8 @@ def unescape_key(cell: str) -> str:
 
 
 def _needs_escape(key: str) -> bool:
-    # Looking past apostrophes keeps the escaping reversible; spreadsheets look past spaces.
-    return re.match(r"'*(?:[-=+@\s]|\Z)", key) is not None
+    # Looking past apostrophes keeps the escaping reversible; spreadsheets and readers strip spaces.
+    return re.match(r"'*(?:[-=+@\s]|\Z)", key) is not None or key[-1].isspace()
 
 
 def replica_dir(folder: Path, replica: int) -> Path:

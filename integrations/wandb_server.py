@@ -1,0 +1,168 @@
+"""A W&B server on loopback, just complete enough for the real client, with faults to switch on."""
+
+import base64
+import gzip
+import json
+import re
+import threading
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote, unquote
+
+API_KEY = "k" * 40
+ENTITY = "team"
+
+
+@dataclass
+class StoredRun:
+    """What the server knows of a run. `fields` holds the variables of its UpsertBucket mutations."""
+
+    fields: dict = field(default_factory=dict)
+    lines: dict = field(default_factory=lambda: defaultdict(dict))
+    files: dict = field(default_factory=dict)
+    exit_code: int | None = None
+
+    @property
+    def history(self):
+        return [json.loads(line) for _, line in sorted(self.lines["wandb-history.jsonl"].items())]
+
+    @property
+    def config(self):
+        return {key: entry["value"] for key, entry in json.loads(self.fields.get("config", "{}")).items()}
+
+    def series(self, key):
+        return [(row["step"], row[key]) for row in self.history if key in row]
+
+
+class WandbServer:
+    """Use it in a `with` block, and give the client `environment`.
+
+    Attributes:
+        runs: `StoredRun`s by id.
+        stream_faults: HTTP statuses with which to answer the next uploads of history.
+        down: While true, every connection is dropped without an answer.
+        requests: How many requests have come, answered or not.
+    """
+
+    def __init__(self):
+        self.runs = {}
+        self.stream_faults = deque()
+        self.down = False
+        self.requests = 0
+        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._http.wandb = self
+        self._http.handle_error = lambda *_: None  # Killed clients break their connections.
+        self.url = f"http://127.0.0.1:{self._http.server_port}"
+        self.environment = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": API_KEY}
+
+    def __enter__(self):
+        threading.Thread(target=self._http.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._http.shutdown()
+        self._http.server_close()
+
+    @property
+    def run(self):
+        (only,) = self.runs.values()
+        return only
+
+    def answer(self, path, body, authorization):
+        """The status and the JSON of the reply to a request."""
+        if path.startswith("/upload/"):
+            run_id, name = path.split("/", 3)[2:]
+            self.runs[run_id].files[unquote(name)] = body
+            return 200, {}
+        if authorization != "Basic " + base64.b64encode(f"api:{API_KEY}".encode()).decode():
+            return 401, {"errors": [{"message": "user is not logged in"}]}
+        if path.endswith("/file_stream"):
+            return self._stream(self.runs[path.split("/")[-2]], json.loads(body))
+        if path != "/graphql":
+            return 404, {}
+        request = json.loads(body)
+        operation = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])
+        handler = getattr(self, f"_on_{operation[1]}", None) if operation else None
+        return 200, {"data": handler(request.get("variables") or {}) if handler else {}}
+
+    def _stream(self, run, request):
+        files = request.get("files") or {}
+        if "wandb-history.jsonl" in files and self.stream_faults:
+            return self.stream_faults.popleft(), {"error": "injected"}
+        for name, chunk in files.items():
+            run.lines[name].update(enumerate(chunk["content"], chunk["offset"]))
+        if request.get("complete"):
+            run.exit_code = request.get("exitcode", 0)
+        return 200, {"exitcode": None, "limits": {}}
+
+    def _on_Viewer(self, _):
+        return {
+            "viewer": {"id": "1", "entity": ENTITY, "username": "user", "flags": "{}", "teams": {"edges": []}}
+        }
+
+    def _on_UpsertBucket(self, variables):
+        run_id = variables.get("name") or variables["id"]
+        inserted = run_id not in self.runs
+        run = self.runs.setdefault(run_id, StoredRun())
+        run.fields.update({key: value for key, value in variables.items() if value is not None})
+        project = {
+            "id": "1",
+            "name": run.fields.get("project") or "uncategorized",
+            "entity": {"name": ENTITY},
+        }
+        bucket = {
+            "id": run_id,
+            "name": run_id,
+            "displayName": run.fields.get("displayName"),
+            "project": project,
+        }
+        bucket["historyLineCount"] = len(run.history)
+        return {"upsertBucket": {"bucket": bucket, "inserted": inserted}}
+
+    def _on_RunResumeStatus(self, variables):
+        model = {"id": "1", "name": variables.get("project"), "entity": {"name": ENTITY}, "bucket": None}
+        if run := self.runs.get(variables["name"]):
+            summaries = run.lines["wandb-summary.json"]
+            model["bucket"] = {
+                "id": variables["name"],
+                "name": variables["name"],
+                "summaryMetrics": summaries[max(summaries)] if summaries else "{}",
+                "historyLineCount": len(run.history),
+                "logLineCount": len(run.lines["output.log"]),
+                "eventsLineCount": 0,
+                "historyTail": json.dumps([json.dumps(row) for row in run.history[-1:]]),
+                "eventsTail": "[]",
+                "config": run.fields.get("config", "{}"),
+                "tags": run.fields.get("tags", []),
+                "wandbConfig": '{"t": 1}',
+            }
+        return {"model": model}
+
+    def _on_CreateRunFiles(self, variables):
+        base = f"{self.url}/upload/{variables['run']}"
+        files = [{"name": name, "uploadUrl": f"{base}/{quote(name)}"} for name in variables["files"]]
+        return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server = self.server.wandb
+        server.requests += 1
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if server.down:
+            return
+        if self.headers.get("Content-Encoding") == "gzip":
+            body = gzip.decompress(body)
+        status, reply = server.answer(self.path, body, self.headers.get("Authorization"))
+        data = json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_PUT = do_POST
+
+    def log_message(self, *_):
+        pass

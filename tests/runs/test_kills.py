@@ -1,0 +1,75 @@
+"""SIGKILL at seeded moments. The writers are forked from one light process, so that a hundred are quick."""
+
+from pathlib import Path
+
+import numpy as np
+
+from jaxlog_tracking import read_run
+from jaxlog_tracking.runs.stored import merged_rows
+from tests.runs.killed_rows import values_at
+from tests.runs.outputs import Driver, run_python
+
+KILLS = 120
+
+WRITERS = """
+    import itertools, os, random, signal, time
+    from tests.runs.outputs import Driver
+    from tests.runs.killed_rows import values_at
+
+    def write_for_ever(seed, progress):
+        # The first life ends while writing; the second may also end while rewinding, merging or reopening.
+        for life in itertools.count():
+            with Driver(dir=f"run{seed}", resume=True, start_step=25 * life) as run:
+                for step in range(25 * life + 1, 25 * life + 31):
+                    for values in values_at(step):
+                        run.write(step, values)
+                    os.write(progress, b"%d " % min(step, 25 * life + 25))
+
+    for seed in range(int(sys.argv[1])):
+        readable, writable = os.pipe()
+        if (child := os.fork()) == 0:
+            write_for_ever(seed, writable)
+        os.close(writable)
+        with open(readable, "rb", buffering=0) as progress:
+            rng, said = random.Random(seed), b""
+            target = rng.randrange(1, 36)
+            while said.count(b" ") < target:
+                said += progress.read(3) or sys.exit("The writer failed.")
+            time.sleep(rng.uniform(0, 0.004))
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+            print((said + progress.read()).split()[-1].decode())
+"""
+
+
+def test_seeded_kills_lose_no_row_and_show_no_torn_value():
+    acknowledged = run_python(WRITERS, KILLS).stdout.split()
+    assert len(acknowledged) == KILLS
+    killed_while_replacing = 0
+    for seed, last_step in enumerate(map(int, acknowledged)):
+        folder = Path(f"run{seed}")
+        killed_while_replacing += any(folder.glob(".*metrics.csv*"))
+        run = read_run(folder)
+        steps, values = run.series("x")
+        assert list(steps) == list(range(1, len(steps) + 1))
+        assert len(steps) >= last_step
+        np.testing.assert_array_equal(values, steps / 7)
+        for row in merged_rows(folder):
+            whole = {key: value for values in values_at(row.step) for key, value in values.items()}
+            assert row.values == (whole if row.step <= last_step else {key: whole[key] for key in row.values})
+        with Driver(dir=folder, resume=True, start_step=last_step) as resumed:
+            resumed.write(last_step + 1, x=-1.0)
+        assert list(read_run(folder).series("x")[1]) == [*values[:last_step], -1]
+    assert killed_while_replacing, "no kill fell while the header was being widened"
+
+
+def test_line_torn_at_any_byte_is_not_read():
+    with Driver() as run:
+        run.write(1, values_at(1)[0])
+        run.write(2, values_at(1)[0])
+        live = {name: (run.dir / name).read_bytes() for name in ("run.json", "metrics.csv")}
+    Path("run/run.json").write_bytes(live["run.json"])
+    table = live["metrics.csv"]
+    for end in range(table.rindex(b"\n", 0, -1), len(table) - 1, 7):
+        Path("run/metrics.csv").write_bytes(table[: end + 1])
+        assert list(read_run("run").series("x")[0]) == [row.step for row in merged_rows(run.dir)] == [1]
