@@ -28,6 +28,7 @@ class Entry:
     reduce: Reduce = "mean"
     weight: Any = None
     split: int | None = None
+    shared: bool = False  # whether one device scalar may stand for all replicas
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,26 @@ class HostNumber:
     index: int
     dtype: np.dtype
     shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class HostArray:
+    """Numbers on the host that are known while packing. `data` has one more axis in front, for replicas."""
+
+    data: np.ndarray
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.data.shape[1:])
+
+
+def host_array(value: Any) -> np.ndarray:
+    """A copy, since the caller may change the original before it is read."""
+    return np.array(value, np.float64 if isinstance(value, int) and abs(value) >= 2**63 else None)
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
@@ -69,7 +90,7 @@ def _check_broadcasts(key: str, weight: tuple[int, ...], value: tuple[int, ...])
 def check_real(value: Any, subject: str) -> None:
     if isinstance(value, int | float):
         return
-    if isinstance(value, jax.Array | np.ndarray | np.generic | HostNumber):
+    if isinstance(value, jax.Array | np.ndarray | np.generic | HostNumber | HostArray):
         dtype = value.dtype
         if _is_real(dtype):
             if isinstance(value, np.ma.MaskedArray):
@@ -106,8 +127,7 @@ def for_device(value: Any, key: str) -> Array:
     """A host value in a form that JAX takes without wrapping around or overflowing."""
     if isinstance(value, jax.Array):
         return value
-    # A copy, since the computation may read it after the caller has changed it.
-    array = np.array(value, np.float64 if isinstance(value, int) and abs(value) >= 2**63 else None)
+    array = host_array(value)
     narrow = jax.dtypes.canonicalize_dtype(np.float64 if array.dtype == np.longdouble else array.dtype)
     if narrow == array.dtype:
         return array

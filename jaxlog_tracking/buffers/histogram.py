@@ -107,4 +107,6 @@ def _trimmed(edges: Array, counts: Array, nonfinite: float) -> Histogram:
     """Without the bins beyond the maximum. As in NumPy, the last bin includes its right edge."""
     used = max(1, int(np.searchsorted(edges, edges[-1])))
     counts = np.append(counts[: used - 1], counts[used - 1 :].sum())
-    return Histogram(edges[: used + 1], counts, nonfinite)
+    # A Histogram has no way to show what negative or non-finite weights add up to.
+    showable = np.nan_to_num(np.append(counts, nonfinite), posinf=0).clip(0)
+    return Histogram(edges[: used + 1], showable[:-1], showable[-1])

@@ -90,7 +90,7 @@ def collapse(partial: Partial, count: int = 1) -> Partial:
     if count == 0:
         return partial
     if namespace(partial.fields["peak"]) is jnp:
-        return with_automatic_sharding(functools.partial(_collapse, count=count), partial)
+        return with_automatic_sharding(functools.partial(_compiled_collapse, count=count), partial)
     with np.errstate(all="ignore"):
         return _collapse(partial, count)
 
@@ -102,6 +102,9 @@ def _collapse(partial: Partial, count: int) -> Partial:
         stack = Stack(partial.fields)
         partial = Partial(stack.common | REDUCERS[partial.reducer].combine(stack), partial.reducer)
     return partial
+
+
+_compiled_collapse = jax.jit(_collapse, static_argnames="count")
 
 
 def merge(a: Partial, b: Partial) -> Partial:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxlog_tracking.buffers.arrays import with_automatic_sharding
 from jaxlog_tracking.buffers.entries import Entry, checked, for_device
-from jaxlog_tracking.buffers.partial import REDUCERS, Partial, collapse, measure
+from jaxlog_tracking.buffers.partial import REDUCERS, Partial, measure
 from jaxlog_tracking.buffers.words import from_words, to_words, words_per_element
 from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.tree.keys import KeyClaims, column_key
@@ -56,15 +56,15 @@ def _as_log(partial: Partial, index: jax.Array | None) -> SummaryLog:
     return SummaryLog(value, partial.reducer, partial.weight, bits, format)
 
 
-def partial_in_summary(key: str, reducer: str, bits: jax.Array, weight: Any, format: Format) -> Partial:
-    """The state in a `SummaryLog`, merged over the leading axes that `vmap` or `scan` have given it."""
+def partial_in_summary(key: str, reducer: str, bits: jax.Array, weight: Any, format: Any) -> Partial:
+    """The state in a `SummaryLog`, whose key axes are the leading axes that `vmap` or `scan` gave it."""
     width = sum(math.prod(shape) * words_per_element(dtype) for _, dtype, shape in format)
     if bits.dtype != jnp.uint32 or bits.shape[-1:] != (width,):
         raise JaxLogValueError(
             f"{key!r} came from collect, but arithmetic on its leaves has destroyed its state. Log it as it "
             "is (stacked logs are merged for you), or make a new Log from its .data."
         )
-    return with_automatic_sharding(functools.partial(_unpack, reducer=reducer, format=format), bits, weight)
+    return _unpack(bits, weight, reducer, format)
 
 
 @functools.partial(jax.jit, static_argnames=("reducer", "format"))
@@ -78,4 +78,4 @@ def _unpack(bits: jax.Array, weight: jax.Array | None, reducer: str, format: For
     if weight is not None:
         # Setting a summary's weight to 0 empties it, as it does any other Log.
         partial = partial.only(weight.astype(bool) | (partial.weight == 0))
-    return collapse(partial, bits.ndim - 1)
+    return partial

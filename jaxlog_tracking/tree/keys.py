@@ -1,7 +1,6 @@
 """From paths in a pytree to the keys of a row."""
 
 import enum
-from collections.abc import Iterator
 from typing import Any
 
 import jax.tree_util as jtu
@@ -70,18 +69,12 @@ class KeyClaims:
     """Makes sure that no two paths give one key."""
 
     def __init__(self) -> None:
-        self._paths: dict[str, str] = {}
+        self.paths: dict[str, str] = {}
 
     def claim(self, key: str, path: str) -> None:
-        if key in self._paths:
+        if key in self.paths:
             raise JaxLogValueError(
-                f"{self._paths[key]} and {path} both give the key {key!r}. Rename one of them, or put them "
+                f"{self.paths[key]} and {path} both give the key {key!r}. Rename one of them, or put them "
                 "under different names in one dict."
             )
-        self._paths[key] = path
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
-
-    def __len__(self) -> int:
-        return len(self._paths)
+        self.paths[key] = path

@@ -5,7 +5,7 @@ the same structure for the price of a plain flatten.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,8 +32,25 @@ class Site:
     weight: int | None = None
     composite: tuple[PyTreeDef, Callable[[Any], ArrayLike]] | None = None
     summary: tuple[int, Hashable] | None = None  # position and format of a `SummaryLog`'s bits
-    only_dicts_above: bool = False
-    depth: int = 0
+    bare: bool = True  # outside any `Log`
+    only_dicts_above: bool = field(default=False, compare=False)
+    depth: int = field(default=0, compare=False)
+
+    def needs(self) -> list[int]:
+        """The positions of all leaves that logging this value reads."""
+        value = [self.summary[0]] if self.summary else list(self.positions)
+        return value if self.weight is None else [*value, self.weight]
+
+    def moved(self, position: Mapping[int, int]) -> "Site":
+        """The same site among the leaves that it `needs`, where each has its new `position`."""
+        start = position[self.needs()[0]] if self.positions else 0
+        return replace(
+            self,
+            positions=range(start, start + (1 if self.summary else len(self.positions))),
+            weight=None if self.weight is None else position[self.weight],
+            summary=self.summary and (start, self.summary[1]),
+            composite=None if self.summary else self.composite,
+        )
 
     def value(self, leaves: Sequence[Any]) -> Any:
         if self.composite is None:
@@ -73,9 +90,9 @@ def survey(tree: Any) -> Survey:
     root = Site("", "tree", range(0), only_dicts_above=True)
     if type(tree) is tuple:
         for index, element in enumerate(tree):
-            walk.visit(element, replace(root, path=f"tree[{index}]"), walk.found.bare)
+            walk.visit(element, replace(root, path=f"tree[{index}]"))
     else:
-        walk.visit(tree, root, walk.found.bare)
+        walk.visit(tree, root)
     return walk.found
 
 
@@ -84,13 +101,13 @@ class _Walk:
         self.found = Survey()
         self._position = 0
 
-    def visit(self, node: Any, place: Site, into: list[Site]) -> None:
+    def visit(self, node: Any, place: Site) -> None:
         if isinstance(node, Log):
             self._visit_log(node, place)
         elif (to_array := converter_for(node)) is not None:
-            self._add(node, replace(place, composite=(jax.tree.structure(node), to_array)), into)
+            self._add(node, replace(place, composite=(jax.tree.structure(node), to_array)))
         elif (pairs := children(node)) is None:
-            self._add(node, place, into)
+            self._add(node, place)
         else:
             for entry, child in pairs:
                 below = replace(
@@ -100,15 +117,15 @@ class _Walk:
                     only_dicts_above=place.only_dicts_above and isinstance(node, dict),
                     depth=place.depth + 1,
                 )
-                if into is self.found.bare and holds_copy(node, entry):
+                if place.bare and holds_copy(node, entry):
                     self._visit_copy(child, below)
                 else:
-                    self.visit(child, below, into)
+                    self.visit(child, below)
 
     def _visit_copy(self, node: Any, place: Site) -> None:
         """Keeps the bare values, such as a step count or a learning rate, and drops the `Log`s."""
         kept, self.found = self.found, Survey(bare=self.found.bare)
-        self.visit(node, place, self.found.bare)
+        self.visit(node, place)
         self.found = kept
 
     def _visit_log(self, log: Log[Any], place: Site) -> None:
@@ -123,18 +140,19 @@ class _Walk:
                 "It must be one number or one array: use jnp.asarray(weight)."
             )
         weight = spans["weight"].start if spans["weight"] else None
-        place = replace(place, reduce=log.reduce, split=log.split, weight=weight)
+        place = replace(place, reduce=log.reduce, split=log.split, weight=weight, bare=False)
         if isinstance(log, SummaryLog) and spans["bits"] and spans["data"]:
             composite = jax.tree.structure(log.data), _as_it_is
             summary = spans["bits"].start, log.format
-            self._add(log.data, replace(place, composite=composite, summary=summary), self.found.logged)
+            self._add(log.data, replace(place, composite=composite, summary=summary))
         else:
-            self.visit(log.data, place, self.found.logged)
+            self.visit(log.data, place)
         self._position = end
 
-    def _add(self, node: Any, place: Site, into: list[Site]) -> None:
+    def _add(self, node: Any, place: Site) -> None:
         positions = range(self._position, self._position + len(jax.tree.leaves(node)))
-        into.append(replace(place, key=place.key or ROOT_KEY, positions=positions))
+        sites = self.found.bare if place.bare else self.found.logged
+        sites.append(replace(place, key=place.key or ROOT_KEY, positions=positions))
         self._position = positions.stop
 
 

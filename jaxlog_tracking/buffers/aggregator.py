@@ -1,0 +1,98 @@
+"""`MetricAggregator`: the device buffer without a tracker."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
+
+from jaxlog_tracking.buffers.choice import Choice
+from jaxlog_tracking.buffers.entries import check_real, shape_of
+from jaxlog_tracking.buffers.plan import TreePacker
+from jaxlog_tracking.buffers.selection import Selection
+from jaxlog_tracking.buffers.totals import Totals
+from jaxlog_tracking.buffers.tracing_state import check_not_traced
+from jaxlog_tracking.buffers.window import KeyBook, Lane, Window
+from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogValueError, check_count
+from jaxlog_tracking.tree.sites import Site
+
+
+class MetricAggregator:
+    """Means of a tree of scalars over up to `length` updates, for one dispatch each.
+
+    Example:
+        >>> from jaxlog_tracking import MetricAggregator
+        >>> aggregator = MetricAggregator(10)
+        >>> for loss in (1.0, 2.0):
+        ...     aggregator.update({"loss": loss})
+        >>> aggregator.pop()
+        {'loss': 1.5}
+    """
+
+    def __init__(self, length: int) -> None:
+        self._length = check_count("length", length, 1)
+        self._count = 0
+        self._treedef: PyTreeDef = jax.tree.structure(None)
+        self._window = Window(Selection(), KeyBook())
+        self._packer = TreePacker(_every_leaf, Selection(), None)
+        self._totals = Totals(None)
+        self._full: list[Lane] = []
+
+    def update(self, tree_of_scalars: Any) -> None:
+        """Add one tree. All trees between two pops have the same structure."""
+        check_not_traced("MetricAggregator.update")
+        if self._count == self._length:
+            raise JaxLogRuntimeError(
+                f"The aggregator is full after {self._length} updates. Call pop() first."
+            )
+        leaves, treedef = jax.tree.flatten(tree_of_scalars)
+        if self._count and treedef != self._treedef:
+            raise JaxLogValueError(
+                f"The aggregator holds trees like {self._treedef}, and got {treedef}. Call pop() before the "
+                "structure changes."
+            )
+        try:
+            packed = self._packer(leaves, None, self._window, self._length)
+        except (TypeError, ValueError):
+            _name_the_bad_leaf(tree_of_scalars)
+            raise
+        for tape, before, after, layout, host_values in packed:
+            self._window.add(tape, before, after, layout, self._count, host_values)
+        self._count, self._treedef = self._count + 1, treedef
+        if self._window.crowded:
+            # Folding one hand-over late means that the device has long finished with those tapes.
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        for lane in self._full:
+            self._totals.add(lane)
+        self._full = self._window.lanes
+        self._window.clear()
+
+    def pop(self, to_cpu: bool = True) -> Any:
+        """Wait for the tree of means, and clear. It holds Python floats, or JAX scalars if not `to_cpu`."""
+        if not self._count:
+            raise JaxLogRuntimeError("The aggregator is empty. Call update(tree) before pop().")
+        while self._full or self._window.lanes:
+            self._hand_over()
+        totals, self._totals, self._count = self._totals, Totals(None), 0
+        for _, error in totals.failures:
+            raise error
+        [values] = totals.values(seconds=1)
+        means = [values.get(str(index), math.nan) for index in range(self._treedef.num_leaves)]
+        return self._treedef.unflatten(means if to_cpu else map(jnp.asarray, means))
+
+
+def _every_leaf(_: Any, leaves: Any) -> Choice:
+    return Choice(tuple(Site(str(index), "", range(index, index + 1)) for index in range(len(leaves))))
+
+
+def _name_the_bad_leaf(tree: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = f"tree{jax.tree_util.keystr(path)}"
+        check_real(leaf, name)
+        if shape_of(leaf):
+            raise JaxLogValueError(
+                f"{name} has shape {leaf.shape}. Pass scalars, such as x.mean()."
+            ) from None

@@ -1,0 +1,1 @@
+"""The wiring between trees, buffers and backends."""

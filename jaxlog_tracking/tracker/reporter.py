@@ -1,0 +1,175 @@
+"""From tapes to rows. Everything here runs on the worker thread, in the order of the user's calls."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlog_tracking.backends.output import Output
+from jaxlog_tracking.buffers.selection import Selection
+from jaxlog_tracking.buffers.totals import Totals
+from jaxlog_tracking.buffers.window import Lane
+from jaxlog_tracking.rows import COUNT_KEY, SPEED_KEY, Media, Row, Value
+from jaxlog_tracking.tracker.nonfinite import NonFiniteWatch
+
+
+class Moment(NamedTuple):
+    """When, by the training thread, a row was called for."""
+
+    row_number: int
+    count: int
+    clock: float  # `time.perf_counter()`
+
+
+@dataclass
+class _Unfinished:
+    """A window that was flushed in mid-step. If that step ends a window too, its row must cover both."""
+
+    count: int
+    totals: Totals
+    steps: int
+    seconds: float
+
+
+def by_key(values: Sequence[Mapping[str, Value]], replicas: int | None) -> dict[str, Any]:
+    """Each key's value or, with replicas, an array of them that has NaN where one is absent."""
+    if replicas is None:
+        return dict(values[0])
+    keys = dict.fromkeys(key for own in values for key in own)
+    return {key: np.array([own.get(key, math.nan) for own in values]) for key in keys}
+
+
+class Reporter:
+    def __init__(
+        self,
+        selection: Selection,
+        replicas: int | None,
+        step_key: str | None,
+        watch: NonFiniteWatch,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.output: Output | None = None  # there is none for "none", or beyond process 0
+        self.latest: dict[str, Any] = {}
+        self.labels: list[int] | None = None
+        self.distributed = False
+        self._replicas, self._watch, self._notify = replicas, watch, notify
+        self._times_steps = not selection.excludes(SPEED_KEY)
+        self._missing_step_key = step_key
+        self._totals = Totals(replicas)
+        self._unfinished: _Unfinished | None = None
+        self._window_began = time.perf_counter()
+        self._reported_keys: set[str] = set()
+        self._label_has_wrapped = False
+
+    def fold(self, lanes: Sequence[Lane], totals: Totals | None = None) -> bool:
+        """Add lanes to the open window or to `totals`, and say whether that meant waiting for the device."""
+        totals = totals or self._totals
+        waits = not all(map(_is_ready, lanes))
+        for lane in lanes:
+            totals.add(lane)
+        if totals.failures:
+            step, error = min(totals.failures, key=lambda failure: failure[0])
+            self._notify(
+                f"The device failed, so values from step {step} on are missing from their row: {error}"
+            )
+            totals.failures.clear()
+        if totals is self._totals and totals.labels is not None:
+            self._take_labels(totals.labels)
+        return waits
+
+    def end_window(self, lanes: Sequence[Lane], moment: Moment, steps: int, mid_step: bool) -> None:
+        waited = self.fold(lanes)
+        totals, self._totals = self._totals, Totals(self._replicas)
+        # The training thread runs ahead of the device, so its clock counts only if the device kept up.
+        ended = time.perf_counter() if waited or moment.clock <= self._window_began else moment.clock
+        seconds, self._window_began = max(ended - self._window_began, 1e-9), ended
+        earlier, self._unfinished = self._unfinished, None
+        if earlier is not None and earlier.count == moment.count:
+            totals.include(earlier.totals)
+            steps, seconds = steps + earlier.steps, seconds + earlier.seconds
+        if mid_step:
+            self._unfinished = _Unfinished(moment.count, totals, steps, seconds)
+        elif totals.labels is None:
+            self._go_without_labels()
+        values = totals.values(seconds)
+        if steps and self._times_steps:
+            for own in values:
+                own[SPEED_KEY] = steps / seconds
+        self._emit(values, totals.reducers(), self.labels, moment, ended)
+        self._watch.see(
+            moment.row_number, totals.first_nonfinite, totals.local_keys if self.distributed else ()
+        )
+
+    def single_row(
+        self,
+        totals: Totals,
+        moment: Moment,
+        *,
+        began: float | None = None,
+        prefix: str = "",
+        media: Mapping[str, Media] | None = None,
+        own_label: bool = True,
+    ) -> list[dict[str, Value]]:
+        """A row outside the windows. Returns its values without the prefix."""
+        ended = time.perf_counter()
+        values = totals.values(max(ended - (self._window_began if began is None else began), 1e-9))
+        named = [{prefix + key: value for key, value in own.items()} | dict(media or {}) for own in values]
+        if any(named):
+            reducers = {prefix + key: reducer for key, reducer in totals.reducers().items()}
+            self._emit(named, reducers, (own_label and totals.labels) or self.labels, moment, ended)
+        local = {prefix + key for key in totals.local_keys if self.distributed}
+        self._watch.see(
+            moment.row_number, {prefix + key: moment.count for key in totals.first_nonfinite}, local
+        )
+        return values
+
+    def _emit(
+        self,
+        values: list[dict[str, Value]],
+        reducers: dict[str, str],
+        labels: list[int] | None,
+        moment: Moment,
+        clock: float,
+    ) -> None:
+        wall_time = time.time() - (time.perf_counter() - clock)
+        if labels is not None:
+            for own in values:
+                own[COUNT_KEY] = moment.count
+        # A new dict each time, so that the training thread can read it without a lock.
+        self.latest = self.latest | by_key(values, self._replicas)
+        if self.output is not None:
+            steps = labels or [moment.count] * len(values)
+            new = {key: reducers[key] for key in reducers.keys() - self._reported_keys}
+            self._reported_keys.update(new)
+            rows = [Row(step, wall_time, own) for step, own in zip(steps, values, strict=True)]
+            self.output.write(rows, moment.count, new)
+
+    def _take_labels(self, labels: list[int]) -> None:
+        label, before = min(labels), min(self.labels or [0])
+        if label < 0 and (before > 0 or label < -(2**30)) and not self._label_has_wrapped:
+            self._label_has_wrapped = True
+            self._notify(
+                f"The step label is {label}: an int32 counter has most likely wrapped around at 2**31. Count in "
+                "larger units, pass a Python int, or use an int64 with jax_enable_x64."
+            )
+        self.labels, self._missing_step_key = labels, None
+
+    def _go_without_labels(self) -> None:
+        self.labels = None
+        if self._missing_step_key is not None:
+            self._notify(
+                f"step_key={self._missing_step_key!r} is not among the logged keys, so rows show the count of "
+                "steps. named_logs(tree) lists the keys."
+            )
+            self._missing_step_key = None
+
+
+def _is_ready(lane: Lane) -> bool:
+    try:
+        return not isinstance(lane.array, jax.Array) or bool(lane.array.is_ready())
+    except RuntimeError:
+        return True

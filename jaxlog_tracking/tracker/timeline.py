@@ -1,0 +1,113 @@
+"""Counting steps and cutting them into windows, on whichever thread makes the call."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxlog_tracking.buffers.arrays import Array
+from jaxlog_tracking.buffers.layout import Layout
+from jaxlog_tracking.buffers.program import Packed
+from jaxlog_tracking.buffers.window import Window
+from jaxlog_tracking.tracker.reporter import Moment, Reporter
+from jaxlog_tracking.tracker.worker import Worker
+
+
+class Timeline:
+    """Methods take `lock` themselves. It is never held during a dispatch, which may run the user's callbacks.
+
+    Attributes:
+        count: The steps so far.
+        rows: How many rows have been called for.
+    """
+
+    def __init__(
+        self, every: int, window: Window, worker: Worker, reporter: Reporter, aggregates: bool
+    ) -> None:
+        self.every, self.window, self.aggregates = every, window, aggregates
+        self.count = self.rows = 0
+        self.lock = threading.Lock()
+        self._worker, self._reporter = worker, reporter
+        self._window_start = 0
+        self._mid_step = False  # whether the window holds values of the step in progress
+
+    def start_at(self, count: int) -> None:
+        self.count = self._window_start = count
+
+    def add(self, packed: Sequence[Packed], advance: bool) -> tuple[int, threading.Event] | None:
+        """Add one call. If that ends a window: the number of rows before it, and an event for their saving."""
+        with self.lock:
+            window, step = self.window, self.count + 1
+            self._mid_step = True
+            for tape, before, after, layout, host_values in packed:
+                window.add(tape, before, after, layout, step, host_values)
+            if advance:
+                self.count, self._mid_step = step, False
+            if advance and not step % self.every and self.aggregates:
+                earlier = self.rows, self._worker.mark()
+                self._end_window()
+            elif window.crowded:
+                earlier = None
+                self._hand_over(window, self._reporter.fold)
+            else:
+                return None
+        self._worker.keep_up()
+        return earlier
+
+    def add_fetched(self, words: Array, layout: Layout) -> None:
+        """Add a step for each row of `words`, whose axes are (replica, row, word)."""
+        with self.lock:
+            while words.shape[1]:
+                now, words = words[:, : self.steps_left()], words[:, self.steps_left() :]
+                steps = range(self.count + 1, self.count + 1 + now.shape[1])
+                self.window.add_fetched(now.reshape(len(now), now[0].size), layout, steps)
+                self.count, self._mid_step = steps[-1], False
+                if self.count % self.every:
+                    self._hand_over(self.window, self._reporter.fold)
+                else:
+                    self._end_window()
+        self._worker.keep_up()
+
+    def skip(self, steps: int) -> None:
+        with self.lock:
+            self.count += steps
+
+    def steps_left(self) -> int:
+        """Until the open window ends."""
+        return self.every - self.count % self.every
+
+    def end_window(self) -> None:
+        with self.lock:
+            if self.aggregates and (self._mid_step or self.count > self._window_start or self.window.lanes):
+                self._end_window()
+
+    def single_row(self, window: Window, make: Callable[..., object]) -> None:
+        """Have `make(lanes, moment)` turn another window into a row, once the latest label is known."""
+        with self.lock:
+            if any(lane.calls[-1].layout.label for lane in self.window.lanes if lane.calls):
+                self._hand_over(self.window, self._reporter.fold)
+            self._hand_over(window, functools.partial(make, moment=self._moment(self.count)))
+        self._worker.keep_up()
+
+    def hand_over(self, window: Window, job: Callable[..., object]) -> None:
+        with self.lock:
+            self._hand_over(window, job)
+        self._worker.keep_up()
+
+    def _moment(self, count: int) -> Moment:
+        self.rows += 1
+        return Moment(self.rows, count, time.perf_counter())
+
+    def _end_window(self) -> None:
+        moment, steps = self._moment(self.count + self._mid_step), self.count - self._window_start
+        job = functools.partial(
+            self._reporter.end_window, moment=moment, steps=steps, mid_step=self._mid_step
+        )
+        self._hand_over(self.window, job)
+        self._window_start, self._mid_step = self.count, False
+
+    def _hand_over(self, window: Window, job: Callable[..., Any]) -> None:
+        lanes = window.lanes
+        self._worker.submit(functools.partial(job, lanes), sum(lane.words_held() for lane in lanes))
+        window.clear()

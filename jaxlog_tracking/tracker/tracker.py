@@ -1,0 +1,168 @@
+"""`JaxLogTracker`, the class that users hold."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, ParamSpec, Self, TypeVar
+
+from jaxlog_tracking.backends.base import Backend
+from jaxlog_tracking.buffers.selection import Selection
+from jaxlog_tracking.errors import JaxLogTypeError
+from jaxlog_tracking.tracker.exits import is_failure
+from jaxlog_tracking.tracker.phase import Phase
+from jaxlog_tracking.tracker.session import Session
+from jaxlog_tracking.tracker.trees import TreeLogger
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+Carry = TypeVar("Carry")
+
+
+class JaxLogTracker:
+    """Aggregates values on the device, and writes a row per window to a run folder and its mirrors.
+
+    Args:
+        backend: `"csv"` (the run folder alone), `"wandb"`, `"tensorboard"`, `"console"`, `"mlflow"`, a
+            plugin's name, a `Backend`, or a list of these. `"none"` only counts steps and serves phases.
+            The environment variable `JAXLOG_BACKEND` replaces it.
+        dir: The run folder. By default `runs/<name>`, or a new folder under `runs/`; the environment
+            variable `JAXLOG_DIR` replaces `runs`. It is created at the first use.
+        project: The project in W&B, or the experiment in MLflow.
+        name: The run's name.
+        config: Hyperparameters, as a dict, a dataclass or an argparse namespace.
+        every: The steps in a window. A row is written whenever the count reaches a multiple of it.
+        total_steps: The expected count at the end, for the console's time left.
+        step_key: The key of an integer in the logged tree, which rows then show in place of the count.
+        include: Glob patterns; if given, only matching keys are kept.
+        exclude: Glob patterns of keys to leave out.
+        resume: Continue the run in the folder, or start one if there is none.
+        start_step: The count to go on from. In a resumed run, later rows are moved to a backup.
+        overwrite: Replace a run that is in the folder.
+        on_nonfinite: What a NaN or an infinity causes: `"warn"`, `"raise"` or `"ignore"`.
+        replicas: The number of independent runs that the leading axis of every value indexes.
+        close_timeout: The most seconds that `close` waits for mirrors.
+        flush_on_sigterm: Save the open window when the process gets SIGTERM.
+
+    Example:
+        >>> from jaxlog_tracking import JaxLogTracker, Log, read_run
+        >>> with JaxLogTracker("csv", name="example", every=2) as tracker:
+        ...     for loss in (4.0, 2.0, 1.0):
+        ...         tracker.log({"loss": Log(loss)})
+        >>> read_run(tracker.dir).series("loss")
+        (array([2, 3]), array([3., 1.]))
+    """
+
+    def __init__(
+        self,
+        backend: str | Backend | Sequence[str | Backend] = "csv",
+        *,
+        dir: str | os.PathLike[str] | None = None,
+        project: str | None = None,
+        name: str | None = None,
+        config: object = None,
+        every: int = 50,
+        total_steps: int | None = None,
+        step_key: str | None = None,
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
+        resume: bool = False,
+        start_step: int | None = None,
+        overwrite: bool = False,
+        on_nonfinite: Literal["warn", "raise", "ignore"] = "warn",
+        replicas: int | None = None,
+        close_timeout: float = 60,
+        flush_on_sigterm: bool = False,
+    ) -> None:
+        if not isinstance(step_key, str | None):
+            raise JaxLogTypeError(f"step_key takes a key, such as 'env_steps', and got {step_key!r}.")
+        self._session = Session(
+            backend,
+            dir=dir,
+            project=project,
+            name=name,
+            config=config,
+            every=every,
+            total_steps=total_steps,
+            step_key=step_key,
+            selection=Selection.of(include, exclude),
+            resume=resume,
+            start_step=start_step,
+            overwrite=overwrite,
+            on_nonfinite=on_nonfinite,
+            replicas=replicas,
+            close_timeout=close_timeout,
+            flush_on_sigterm=flush_on_sigterm,
+        )
+        self._trees = TreeLogger(self._session)
+        self._session.give_warnings()
+
+    def log(self, tree: Any, step: Any = None, *, advance: bool = True) -> None:
+        """One training step: add the tree's `Log` values to the window, without waiting for them.
+
+        Args:
+            tree: A pytree with `Log` nodes, a tuple of such trees, or a dict of scalars.
+            step: An int or a device scalar for the row to show in place of the count.
+            advance: If false, the values join the step in progress, as for a micro-batch.
+        """
+        self._trees.log(tree, step, advance)
+
+    def write(self, tree: Any, step: Any = None) -> None:
+        """One row now, outside any window, from every leaf: scalars, `Log`, `Histogram`, `Image`, `Text`.
+
+        The row shows `step`, or else the latest label or count.
+        """
+        self._trees.write(tree, step)
+
+    def phase(self, name: str) -> AbstractContextManager[Phase]:
+        """A block in which this thread's `log` and `jit` calls make one row, with keys under `name/`.
+
+        The calls do not advance the count. A block that raises writes nothing.
+
+        Example:
+            >>> tracker = JaxLogTracker("none")
+            >>> with tracker.phase("eval") as evaluation:
+            ...     tracker.log({"accuracy": 0.5})
+            ...     tracker.log({"accuracy": 1.0})
+            >>> evaluation.result
+            {'accuracy': 0.75}
+        """
+        if not isinstance(name, str) or not name.strip("/"):
+            raise JaxLogTypeError(f"phase takes a name, such as 'eval', and got {name!r}.")
+        return self._session.phase(name.strip("/"))
+
+    def flush(self) -> None:
+        """End the open window. On return the run folder holds every row so far."""
+        self._session.flush()
+
+    def close(self) -> None:
+        """Flush, and finish the mirrors. It is safe to repeat, and happens by itself at interpreter exit."""
+        self._session.close(failed=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._session.close(is_failure(error))
+
+    @property
+    def step(self) -> int:
+        """The count of steps so far."""
+        self._session.wait_for_scans()
+        return self._session.timeline.count
+
+    @property
+    def dir(self) -> Path:
+        """The run folder. The backend `"none"` never creates it."""
+        return self._session.dir
+
+    @property
+    def latest(self) -> dict[str, Any]:
+        """The newest value of each key among the rows that are finished. It does not wait."""
+        return dict(self._session.reporter.latest)
+
+    def __repr__(self) -> str:
+        return f"JaxLogTracker(dir={str(self.dir)!r}, step={self._session.timeline.count})"
