@@ -119,6 +119,9 @@ class Session:
     def in_phase(self) -> bool:
         return self._thread.phase is not None
 
+    def current_window(self) -> Window:
+        return (self._thread.phase or self.timeline).window
+
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[Phase]:
         self.begin("tracker.phase")

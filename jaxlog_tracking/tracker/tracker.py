@@ -1,17 +1,20 @@
 """`JaxLogTracker`, the class that users hold."""
 
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, ParamSpec, Self, TypeVar
+from typing import Any, Literal, ParamSpec, Self, TypeVar, overload
 
 from jaxlog_tracking.backends.base import Backend
 from jaxlog_tracking.buffers.selection import Selection
 from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.tracker.exits import is_failure
+from jaxlog_tracking.tracker.jit import TrackedFunction
 from jaxlog_tracking.tracker.phase import Phase
+from jaxlog_tracking.tracker.scan import Scanner
 from jaxlog_tracking.tracker.session import Session
 from jaxlog_tracking.tracker.trees import TreeLogger
 
@@ -96,6 +99,7 @@ class JaxLogTracker:
             flush_on_sigterm=flush_on_sigterm,
         )
         self._trees = TreeLogger(self._session)
+        self._scanner = Scanner(self._session)
         self._session.give_warnings()
 
     def log(self, tree: Any, step: Any = None, *, advance: bool = True) -> None:
@@ -131,6 +135,62 @@ class JaxLogTracker:
         if not isinstance(name, str) or not name.strip("/"):
             raise JaxLogTypeError(f"phase takes a name, such as 'eval', and got {name!r}.")
         return self._session.phase(name.strip("/"))
+
+    @overload
+    def jit(
+        self, fn: Callable[P, Result], *, advance: bool = True, **jax_jit_options: Any
+    ) -> Callable[P, Result]: ...
+
+    @overload
+    def jit(
+        self, *, advance: bool = True, **jax_jit_options: Any
+    ) -> Callable[[Callable[P, Result]], Callable[P, Result]]: ...
+
+    def jit(self, fn: Any = None, *, advance: bool = True, **jax_jit_options: Any) -> Any:
+        """Compile `fn` with the aggregation inside it. Each call is one step and one dispatch.
+
+        It logs the `record` calls inside `fn`, the `Log` nodes in its result and the `LogState` cells that
+        it writes. Arrays and Python numbers are traced. Other leaves are static, and so are Python numbers
+        in an Equinox module's fields.
+
+        Args:
+            fn: The step. Without it, this is a decorator: `@tracker.jit(donate_argnums=0)`.
+            advance: If false, the values join the step in progress.
+            **jax_jit_options: As for `jax.jit`, such as `donate_argnums` or `in_shardings`.
+
+        Example:
+            >>> from jaxlog_tracking import record
+            >>> with JaxLogTracker(name="jit") as tracker:
+            ...     step = tracker.jit(lambda x: record("x", x) + 1)
+            ...     x = step(step(1.0))
+            >>> tracker.step, tracker.latest["x"]
+            (2, 1.5)
+        """
+        if fn is None:
+            return functools.partial(self.jit, advance=advance, **jax_jit_options)
+        return TrackedFunction(self._session, fn, advance, jax_jit_options)
+
+    def scan(
+        self,
+        f: Callable[[Carry, Any], tuple[Carry, Any]],
+        init: Carry,
+        xs: Any = None,
+        length: int | None = None,
+        unroll: int | bool = 1,
+    ) -> tuple[Carry, Any]:
+        """`lax.scan` in which each iteration is a step, and rows arrive while it runs.
+
+        It logs the `record` calls inside `f`, and the `Log` nodes in the carry and in the per-iteration
+        output. Those in the output come back as `None`.
+
+        Example:
+            >>> from jaxlog_tracking import Log
+            >>> with JaxLogTracker(name="scan", every=50) as tracker:
+            ...     x, _ = tracker.scan(lambda x, _: (x + 1, {"x": Log(x)}), 0.0, length=100)
+            >>> tracker.step, tracker.latest["x"]
+            (100, 74.5)
+        """
+        return self._scanner.scan(f, init, xs, length, unroll)
 
     def flush(self) -> None:
         """End the open window. On return the run folder holds every row so far."""

@@ -21,7 +21,7 @@ from jaxlog_tracking.tree.keys import KeyClaims, column_key
 from jaxlog_tracking.tree.sites import flatten, survey
 
 
-def rows_to_hold(target: Timeline | OpenPhase, advance: bool) -> int:
+def rows_to_hold(target: Timeline | OpenPhase | None, advance: bool) -> int:
     """How many rows a new tape should have room for, to be fetched once per window."""
     return target.every if advance and isinstance(target, Timeline) else MAX_ROWS
 
