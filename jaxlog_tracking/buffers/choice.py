@@ -74,7 +74,7 @@ def _is_scalar(leaf: Any) -> bool:
     return isinstance(leaf, int | float)
 
 
-def entry_of(site: Site, leaves: Sequence[Any], replicas: int | None) -> Entry:
+def entry_of(site: Site, leaves: Sequence[Any], replicas: int | None = None) -> Entry:
     """While tracing: the entry for a site."""
     weight = None if site.weight is None else leaves[site.weight]
     if site.summary is not None:

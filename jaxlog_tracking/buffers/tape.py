@@ -5,7 +5,7 @@ width. It is not donated either. That costs a small copy per step, and in return
 whole after a Ctrl-C in mid-call or a step that fails on the device.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -41,11 +41,11 @@ def devices_of(array: Any) -> tuple[Any, ...] | None:
     return tuple(sharding.mesh.devices.flat if isinstance(sharding, NamedSharding) else sharding.device_set)  # type: ignore[union-attr]
 
 
-def replicated_beside(operands: Iterable[Any]) -> Sharding | None:
-    """Where a small array must lie to share a computation with these arrays or shardings."""
+def replicated_beside(operands: Any) -> Sharding | None:
+    """Where a small array must lie to share a computation with a pytree of arrays or shardings."""
     shardings = [
         x if isinstance(x, Sharding) else x.sharding
-        for x in operands
+        for x in jax.tree.leaves(operands)
         if isinstance(x, Sharding) or devices_of(x)
     ]
     meshes = [jax.sharding.get_mesh(), *(s.mesh for s in shardings if isinstance(s, NamedSharding))]
@@ -81,7 +81,7 @@ class Tape:
         return constrained
 
     def run(
-        self, call: Callable[[jax.Array | None], Pushed], tape: jax.Array | None, operands: Iterable[Any]
+        self, call: Callable[[jax.Array | None], Pushed], tape: jax.Array | None, operands: Any
     ) -> tuple[jax.Array | None, Pushed]:
         """The tape that was used, and the result of `call` on it: `tape` unless it is too short or elsewhere."""
         try:
