@@ -1,9 +1,12 @@
 """A W&B server on loopback, just complete enough for the real client, with faults to switch on."""
 
 import base64
+import contextlib
 import gzip
 import json
+import os
 import re
+import sys
 import threading
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
@@ -12,6 +15,16 @@ from urllib.parse import quote, unquote
 
 API_KEY = "k" * 40
 ENTITY = "team"
+
+# wandb takes these in whole seconds.
+_QUICK = {
+    "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1",
+    "WANDB_X_FILE_STREAM_RETRY_WAIT_MIN_SECONDS": "1",
+    "WANDB_X_FILE_STREAM_RETRY_WAIT_MAX_SECONDS": "1",
+    "WANDB_X_GRAPHQL_RETRY_WAIT_MIN_SECONDS": "1",
+    "WANDB_X_GRAPHQL_RETRY_WAIT_MAX_SECONDS": "1",
+    "WANDB_X_SAVE_REQUIREMENTS": "false",
+}
 
 
 @dataclass
@@ -166,3 +179,21 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+@contextlib.contextmanager
+def connected(monkeypatch):
+    """A server that wandb uses for the block, in this process and its children, with no stored login."""
+    with WandbServer() as server:
+        settings = {"NETRC": os.path.abspath("netrc"), "WANDB_SILENT": "true", "WANDB_CONSOLE": "off"}
+        settings |= {
+            f"WANDB_{kind}_DIR": os.path.abspath(".wandb-home") for kind in ("CONFIG", "CACHE", "DATA")
+        }
+        for name, value in (server.environment | _QUICK | settings).items():
+            monkeypatch.setenv(name, value)
+        try:
+            yield server
+        finally:
+            # wandb reads the environment once, until it is torn down.
+            if "wandb" in sys.modules:
+                sys.modules["wandb"].teardown()

@@ -133,7 +133,6 @@ class Fanout:
     def _put_hook_first(self) -> None:
         # Exit hooks run last in, first out, and wandb's own hook ends the service that our last row needs.
         if self._at_exit is not None and not self._closing:
-            atexit.unregister(self._at_exit)
             atexit.register(self._at_exit)
 
     def _hold_exit(self) -> None:

@@ -14,11 +14,11 @@ from jaxlog_tracking.backends.base import Backend, RunInfo
 from jaxlog_tracking.backends.fanout import Fanout
 from jaxlog_tracking.backends.mirror import seconds_until
 from jaxlog_tracking.backends.registry import resolve_backends as resolve_backends
-from jaxlog_tracking.errors import JaxLogValueError
+from jaxlog_tracking.errors import JaxLogValueError, check_count
 from jaxlog_tracking.rows import Row
 from jaxlog_tracking.runs.lock import FolderLock, live_writer_error
 from jaxlog_tracking.runs.place import check_writable, explaining_os_errors
-from jaxlog_tracking.runs.plan import RunPlan, whole_number
+from jaxlog_tracking.runs.plan import RunPlan
 from jaxlog_tracking.runs.restart import Progress
 from jaxlog_tracking.runs.store import RunStore
 from jaxlog_tracking.runs.writer import row_size
@@ -67,7 +67,7 @@ class Output:
         )
         self.dir = self._plan.dir
         self._set_start([Progress()])
-        self._total_steps = whole_number("total_steps", total_steps, least=0)
+        self._total_steps = None if total_steps is None else check_count("total_steps", total_steps, 0)
         self._backends, self._close_timeout = backends, close_timeout
         self._notify, self._at_exit = notify, at_exit
         self._claim = (os.getpid(), os.path.realpath(self.dir))

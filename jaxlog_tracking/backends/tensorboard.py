@@ -1,10 +1,15 @@
-"""The TensorBoard mirror."""
+"""The TensorBoard mirror.
+
+TensorBoard's readers disagree on how to forget: some obey a START event, and the fast server ignores it. So
+rows are taken back by cutting the event files short, and a START event tells the servers that are running.
+"""
 
 import math
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxlog_tracking.backends.base import Backend, RunInfo
 from jaxlog_tracking.errors import import_extra
@@ -12,6 +17,9 @@ from jaxlog_tracking.rows import Row
 from jaxlog_tracking.runs.format import EVENTS_SUFFIX, METRICS_FILE, TENSORBOARD_DIR
 from jaxlog_tracking.runs.stored import merged_rows, step_times
 from jaxlog_tracking.runs.table import append
+
+if TYPE_CHECKING:
+    from jaxlog_tracking.backends.tensorboard_events import Record
 
 
 class TensorBoardBackend(Backend):
@@ -33,30 +41,24 @@ class TensorBoardBackend(Backend):
         from jaxlog_tracking.backends import tensorboard_events
 
         self._events, self._run = tensorboard_events, run
-        self._last_step_of: dict[str, int] = {}
-        self._wrong_from = math.inf
-        folder = run.dir / TENSORBOARD_DIR
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = sorted(folder.glob(f"events.out.tfevents.*{EVENTS_SUFFIX}"))
-        shown = self._events.shown_rows(earlier)
-        self._path = _next_path(folder, earlier)
-        append(self._path, self._events.frame(self._events.version_event(time.time())), create=True)
-
-        kept_until = -math.inf if run.resume_step is None else run.resume_step
-        stored = step_times(run.dir) if self._has_table() else shown
-        kept = {step: wall_time for step, wall_time in stored.items() if step <= kept_until}
-        wrong = [step for step in shown | kept if shown.get(step) != kept.get(step)]
+        self._can_replay = run.live and (run.dir / METRICS_FILE).exists()
         self._last_step = run.resume_step or 0
-        if run.resume_step is not None:
-            # The row of a checkpoint's own step may be followed by values that the killed run also wrote.
-            wrong.append(run.resume_step)
-        # Without a table there is nothing to write again.
-        first = min(wrong, default=0) if self._has_table() or run.resume_step is None else run.resume_step + 1
-        self._rewrite(first, kept_until)
+        (run.dir / TENSORBOARD_DIR).mkdir(parents=True, exist_ok=True)
+        records = self._events.row_records(self._files())
+        if run.resume_step is None:
+            self._begin_file(records, min([0, *(record.step for record in records)]))
+        elif not self._can_replay:
+            self._begin_file(records, run.resume_step + 1)
+        else:
+            # A killed run leaves events that were abandoned, and rows that never became events.
+            shown = {record.step: record.wall_time for record in records}
+            stored = step_times(run.dir)
+            wrong = [step for step in shown | stored if shown.get(step) != stored.get(step)]
+            self._replay(records, min([run.resume_step, *wrong]), run.resume_step)
 
     def write(self, row: Row) -> None:
         for key in row.values:
-            if row.step <= self._last_step_of.get(key, self._written_before):
+            if row.step <= self._last_step_of.get(key, self._first_step - 1):
                 self._wrong_from = min(self._wrong_from, row.step)
             else:
                 self._last_step_of[key] = row.step
@@ -64,35 +66,50 @@ class TensorBoardBackend(Backend):
         self._append(self._events.row_event(row))
 
     def close(self, failed: bool) -> None:
-        # One reader shows both values of a step, and another drops the later steps of a key that went back.
-        if self._wrong_from < math.inf and self._has_table():
-            self._rewrite(int(self._wrong_from), math.inf)
+        # One reader would show both values of a step; another drops the later steps of a key that went back.
+        if self._wrong_from < math.inf and self._can_replay:
+            self._replay(self._events.row_records(self._files()), int(self._wrong_from), self._last_step)
         if self._run.config:
             self._append(self._events.status_event(failed, self._last_step, time.time()))
 
     def _check_setup(self) -> None:
         import_extra("tensorboardX", "tensorboard")
 
-    def _rewrite(self, first_step: int, last_step: float) -> None:
-        """Replace what TensorBoard has from `first_step` on with the folder's rows up to `last_step`."""
-        self._append(self._events.forget_event(first_step, time.time()))
-        if self._run.config:
-            self._append(self._events.config_event(self._run.config, first_step, time.time()))
-        self._last_step_of, self._written_before = {}, first_step - 1
-        if first_step <= last_step and self._has_table():
-            for row in merged_rows(self._run.dir, first_step):
-                if row.step > last_step:
-                    break
-                self.write(row)
+    def _replay(self, records: Sequence["Record"], first_step: int, last_step: int) -> None:
+        """Replace the events from `first_step` on with the folder's rows up to `last_step`."""
+        # A cut also takes the rows for earlier steps that came after it.
+        while earlier := [late.step for late in _from_step(records, first_step) if late.step < first_step]:
+            first_step = min(earlier)
+        self._begin_file(records, first_step)
+        for row in merged_rows(self._run.dir, first_step):
+            if row.step > last_step:
+                break
+            self.write(row)
 
-    def _has_table(self) -> bool:
-        return (self._run.dir / METRICS_FILE).exists()
+    def _begin_file(self, records: Sequence["Record"], first_step: int) -> None:
+        """Forget the events from `first_step` on. A running server reads only forwards, hence a new file."""
+        cut = _from_step(records, first_step)
+        if all(record.step >= first_step for record in cut):
+            for path, size in {record.path: record.offset for record in reversed(cut)}.items():
+                os.truncate(path, size)
+        # Readers take the files in the order of their names, and the clock of this host may be behind.
+        now = time.time()
+        second = max([int(now), *(int(path.name.split(".")[3]) + 1 for path in self._files())])
+        self._path = self._run.dir / TENSORBOARD_DIR / f"events.out.tfevents.{second}{EVENTS_SUFFIX}"
+        self._first_step, self._wrong_from = first_step, math.inf
+        self._last_step_of: dict[str, int] = {}
+        self._append(self._events.version_event(now))
+        self._append(self._events.forget_event(first_step, now))
+        if self._run.config:
+            self._append(self._events.config_event(self._run.config, first_step, now))
+
+    def _files(self) -> list[Path]:
+        return sorted((self._run.dir / TENSORBOARD_DIR).glob(f"events.out.tfevents.*{EVENTS_SUFFIX}"))
 
     def _append(self, event: Any) -> None:
-        append(self._path, self._events.frame(event))
+        append(self._path, self._events.frame(event), create=True)
 
 
-def _next_path(folder: Path, earlier: list[Path]) -> Path:
-    # Readers take the files in the order of their names, and the clock of this host may be behind.
-    second = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in earlier)])
-    return folder / f"events.out.tfevents.{second}.{os.getpid()}{EVENTS_SUFFIX}"
+def _from_step(records: Sequence["Record"], first_step: int) -> Sequence["Record"]:
+    """The first record that reaches a step, and all that follow it."""
+    return records[next((i for i, record in enumerate(records) if record.step >= first_step), len(records)) :]

@@ -7,9 +7,9 @@ rows in a queue; and a write error hangs it.
 import html
 import json
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tensorboardX.proto.api_pb2 import Status
@@ -20,6 +20,13 @@ from tensorboardX.record_writer import masked_crc32c
 from jaxlog_tracking.rows import Histogram, Image, Row, Text
 from jaxlog_tracking.runs.config import flatten_config
 from jaxlog_tracking.runs.format import encode
+
+
+class Record(NamedTuple):
+    step: int
+    wall_time: float
+    path: Path
+    offset: int
 
 
 def version_event(wall_time: float) -> Any:
@@ -81,24 +88,19 @@ def frame(event: Any) -> bytes:
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
 
 
-def shown_rows(paths: Iterable[Path]) -> dict[int, float]:
-    """For each step that the files show, the time of its last row."""
-    times: dict[int, float] = {}
-    for event in _read_events(paths):
-        if event.HasField("session_log"):
-            times = {step: time for step, time in times.items() if step < event.step}
-        elif event.HasField("summary") and not _is_hparams(event):
-            times[event.step] = event.wall_time
-    return times
-
-
-def _read_events(paths: Iterable[Path]) -> Iterator[Any]:
+def row_records(paths: Iterable[Path]) -> list[Record]:
+    """Where the files hold rows, in order. A record that a kill tore is left out."""
+    records = []
     for path in paths:
         with open(path, "rb") as file:
             while len(header := file.read(12)) == 12:
                 (length,) = struct.unpack("<Q", header[:8])
-                if len(record := file.read(length + 4)) == length + 4:
-                    yield Event.FromString(record[:-4])
+                if len(body := file.read(length + 4)) < length + 4:
+                    break
+                event = Event.FromString(body[:-4])
+                if event.HasField("summary") and not _is_hparams(event):
+                    records.append(Record(event.step, event.wall_time, path, file.tell() - length - 16))
+    return records
 
 
 def _is_hparams(event: Any) -> bool:

@@ -1,7 +1,9 @@
 """The Weights & Biases mirror."""
 
+import inspect
 import json
 import math
+import re
 import secrets
 import threading
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 from jaxlog_tracking.backends.base import Backend, RunInfo, UnreachableError
 from jaxlog_tracking.backends.wandb_login import active_run, check_login, given_settings, is_offline
 from jaxlog_tracking.backends.wandb_values import STEP_METRIC, wandb_values
-from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError, import_extra
+from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError, import_extra, suggest
 from jaxlog_tracking.rows import Row
 from jaxlog_tracking.runs.format import METRICS_FILE
 from jaxlog_tracking.runs.stored import merged_rows
@@ -91,7 +93,13 @@ class WandbBackend(Backend):
             raise JaxLogRuntimeError(f"wandb gave up on an upload: {refusal}")
 
     def _check_setup(self) -> None:
-        check_login(self.options, import_extra("wandb", "wandb").Settings().base_url)
+        wandb = import_extra("wandb", "wandb")
+        known = inspect.signature(wandb.init).parameters
+        for name in self.options.keys() - known.keys():
+            raise JaxLogTypeError(
+                f"WandbBackend takes the options of wandb.init, which has no {name!r}.{suggest(name, known)}"
+            )
+        check_login(self.options, wandb.Settings().base_url)
 
     def _prepare(self) -> None:
         # Which run is active must not depend on how soon the background thread gets going.
@@ -100,27 +108,14 @@ class WandbBackend(Backend):
         import_extra("wandb", "wandb").setup()
 
     def _init(self, run: RunInfo) -> Any:
-        options = {
-            "project": run.project,
-            "name": run.name,
-            "group": run.group,
-            "dir": run.dir,
-            **self.options,
-        }
-        if run.replica is not None:
-            options.update(
-                {key: f"{self.options[key]}-{run.replica}" for key in ("id", "name") if key in self.options}
-            )
-        options.update({key: value for key, value in run.ids.items() if value and key not in self.options})
-        if not options.get("id"):
-            asked = self._wandb.setup().settings.run_id
-            options["id"] = (
-                secrets.token_hex(6)
-                if not asked
-                else asked
-                if run.replica is None
-                else f"{asked}-{run.replica}"
-            )
+        chosen = {"id": self._wandb.setup().settings.run_id, **self.options}
+        for key in ("id", "name"):
+            if chosen.get(key) and run.replica is not None:
+                chosen[key] = f"{chosen[key]}-{run.replica}"
+        options: dict[str, Any] = {"id": secrets.token_hex(6), "dir": run.dir}
+        options.update(project=run.project, name=run.name, group=run.group)
+        for overrides in (chosen, run.ids):
+            options |= {key: value for key, value in overrides.items() if value is not None}
         # Saved first, so that `jaxlog sync` and a resumed run find the same run whatever happens next.
         run.save_ids({**run.ids, "id": options["id"]})
         options["settings"] = self._settings(run)
@@ -132,7 +127,7 @@ class WandbBackend(Backend):
                     **options, config=dict(run.config), allow_val_change=True, reinit="create_new"
                 )
         except self._wandb.errors.CommError as error:
-            if "timed out" in str(error).lower():
+            if re.search("timed out|deadline exceeded|while retrying|giving up", str(error).lower()):
                 raise UnreachableError(f"W&B did not answer: {error}") from error
             raise
 
@@ -152,12 +147,14 @@ class WandbBackend(Backend):
         """Send the kept rows that the server lacks. It holds those up to the last one in its summary."""
         summary = self.run.summary if self.run.resumed else {}
         self._arrived_until = (summary.get(STEP_METRIC, -math.inf), summary.get("_timestamp", -math.inf))
+        if not run.live:
+            return
         if run.resume_step is not None and (run.dir / METRICS_FILE).exists():
             for row in merged_rows(run.dir):
                 if row.step <= run.resume_step:
                     self.write(row)
-        if run.live:
-            self._arrived_until = (-math.inf, -math.inf)
+        # A new row must not be taken for an old one, whatever the clock of this host says.
+        self._arrived_until = (-math.inf, -math.inf)
 
 
 def _upload_error(log: Path) -> str | None:

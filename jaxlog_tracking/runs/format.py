@@ -21,7 +21,6 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "run.json"
 METRICS_FILE = "metrics.csv"
 MEDIA_FILE = "media.jsonl"
-SYNC_FILE = "sync.json"
 LOCK_FILE = ".lock"
 MEDIA_DIR = "media"
 BACKUP_DIR = "backup"

@@ -1,12 +1,11 @@
 """What a tracker's arguments mean for its run folders: which they are, and how each is taken up."""
 
-import operator
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, RunExistsError
+from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, RunExistsError, check_count
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.config import describe_changes, snapshot_config
 from jaxlog_tracking.runs.place import choose_folder
@@ -39,8 +38,8 @@ class RunPlan:
         if resume and dir is None and not name:
             raise JaxLogValueError("resume=True needs to know which run to continue. Pass dir or name.")
         self.dir = choose_folder(dir, name)
-        self.start_step = whole_number("start_step", start_step, least=0)
-        self.replicas = whole_number("replicas", replicas, least=1)
+        self.start_step = None if start_step is None else check_count("start_step", start_step, 0)
+        self.replicas = None if replicas is None else check_count("replicas", replicas, 1)
         self._name, self._project, self._resume, self._overwrite = name, project, resume, overwrite
         self._folders = [fmt.replica_dir(self.dir, i) for i in range(self.replicas or 0)] or [self.dir]
         self._configs = self._snapshot(config)
@@ -128,16 +127,3 @@ class RunPlan:
                 "replica, or a single one for all."
             )
         return [snapshot_config(one) for one in config]
-
-
-def whole_number(what: str, value: Any, *, least: int) -> int | None:
-    """An optional argument as an `int`. A checkpoint often gives its step as an array."""
-    if value is None:
-        return None
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise JaxLogTypeError(f"{what} takes an integer, and got {value!r}.") from None
-    if number < least:
-        raise JaxLogValueError(f"{what} must be at least {least}, and is {number}.")
-    return number

@@ -86,7 +86,7 @@ def remove_run(folder: Path) -> None:
         *(folder / fmt.TENSORBOARD_DIR).glob(f"events.out.tfevents.*{fmt.EVENTS_SUFFIX}"),
         *(folder / fmt.BACKUP_DIR).glob("rewind-[0-9]*-after-[0-9]*"),
         # run.json goes last, so that a folder which was left half cleared can still be opened.
-        *(folder / name for name in (fmt.UNMERGED_FILE, fmt.SYNC_FILE, fmt.MEDIA_FILE, fmt.METRICS_FILE)),
+        *(folder / name for name in (fmt.UNMERGED_FILE, fmt.MEDIA_FILE, fmt.METRICS_FILE)),
         folder / fmt.MANIFEST_FILE,
     ]
     for path in own:
