@@ -6,7 +6,9 @@ from jaxlog_tracking.tree.keys import entry_name
 
 # `inner_state`, `inner_states`, `base_optimizer_state` and so on hold other transformations' states.
 # `fast` is no copy either: in `LookaheadParams` it is the model that trains.
-_OPTAX_OWN_VALUES = re.compile(r".*_states?|fast")
+# `measurement(s)` is what the user's function returned to `optax.snapshot` or `optax.monitor`.
+_OPTAX_OWN_VALUES = re.compile(r".*_states?|fast|measurements?")
+_FLAX_BOXES = frozenset({"Variable", "AxisMetadata"})
 
 
 def _defined_in(node: object, package: str) -> bool:
@@ -18,8 +20,16 @@ def holds_copy(node: object, entry: object) -> bool:
     return _defined_in(node, "optax") and not _OPTAX_OWN_VALUES.fullmatch(entry_name(entry))
 
 
+def is_box(node: object) -> bool:
+    """Whether Flax has wrapped a value in `node`: an NNX variable, or Linen's partitioning metadata."""
+    return any(
+        cls.__name__ in _FLAX_BOXES and cls.__module__.startswith("flax.") for cls in type(node).__mro__
+    )
+
+
 def child_name(node: object, entry: object) -> str:
     """What this child of `node` adds to a key; empty if it adds nothing."""
-    if getattr(type(node), "_adds_no_key", False):  # a state cell
+    # Set by a state cell, and by the state of `watch_optimizer`.
+    if getattr(type(node), "_adds_no_key", False) or is_box(node):
         return ""
     return entry_name(entry)

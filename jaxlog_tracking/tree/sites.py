@@ -15,8 +15,9 @@ from jax.typing import ArrayLike
 
 from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.tree.keys import ROOT_KEY, children, join
-from jaxlog_tracking.tree.libraries import child_name, holds_copy
+from jaxlog_tracking.tree.libraries import child_name, holds_copy, is_box
 from jaxlog_tracking.tree.log import Log, Reduce, SummaryLog
+from jaxlog_tracking.tree.packed_log import PackedLog
 from jaxlog_tracking.tree.values import converter_for
 
 
@@ -32,6 +33,7 @@ class Site:
     weight: int | None = None
     composite: tuple[PyTreeDef, Callable[[Any], ArrayLike]] | None = None
     summary: tuple[int, Hashable] | None = None  # position and format of a `SummaryLog`'s bits
+    part: int | None = None  # index on the last axis of a `PackedLog`'s data and weight
     bare: bool = True  # outside any `Log`
     only_dicts_above: bool = field(default=False, compare=False)
     depth: int = field(default=0, compare=False)
@@ -54,9 +56,15 @@ class Site:
 
     def value(self, leaves: Sequence[Any]) -> Any:
         if self.composite is None:
-            return leaves[self.positions.start]
+            return self._own_part(leaves[self.positions.start])
         treedef, to_array = self.composite
         return to_array(treedef.unflatten([leaves[position] for position in self.positions]))
+
+    def weight_in(self, leaves: Sequence[Any]) -> Any:
+        return None if self.weight is None else self._own_part(leaves[self.weight])
+
+    def _own_part(self, leaf: Any) -> Any:
+        return leaf[..., self.part] if self.part is not None and getattr(leaf, "shape", ()) else leaf
 
 
 @dataclass
@@ -134,7 +142,7 @@ class _Walk:
         for entry, child in children(log) or ():
             spans[entry.name] = range(end, end + len(jax.tree.leaves(child)))
             end = spans[entry.name].stop
-        if log.weight is not None and children(log.weight) is not None:
+        if log.weight is not None and children(log.weight) is not None and not is_box(log.weight):
             raise JaxLogTypeError(
                 f"The weight of {place.key or ROOT_KEY!r} is a {type(log.weight).__name__}. "
                 "It must be one number or one array: use jnp.asarray(weight)."
@@ -145,6 +153,12 @@ class _Walk:
             composite = jax.tree.structure(log.data), _as_it_is
             summary = spans["bits"].start, log.format
             self._add(log.data, replace(place, composite=composite, summary=summary))
+        elif isinstance(log, PackedLog):
+            for part, name in enumerate(log.names if spans["data"] else ()):
+                key, path = join(place.key, name), f"{place.path}[{name!r}]"
+                self.found.logged.append(
+                    replace(place, key=key, path=path, positions=spans["data"], part=part)
+                )
         else:
             self.visit(log.data, place)
         self._position = end
