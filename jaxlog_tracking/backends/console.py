@@ -6,12 +6,14 @@ so drawing costs the same however fast rows come, and the last row shows without
 
 import abc
 import importlib
+import os
 import sys
 import threading
 from collections.abc import Iterable
 
 from rich.console import Console
 from rich.live import Live
+from rich.padding import Padding
 from rich.segment import Segments
 
 from jaxlog_tracking.backends.base import Backend, RunInfo
@@ -122,7 +124,8 @@ class _Cell(_Screen):
         self._handle = display.display({"text/plain": ""}, raw=True, display_id=True)
 
     def draw(self, view: RunView) -> None:
-        self._handle.update(view.panel(self._console.options))
+        # Unlike a Group, a Padding knows how to show itself as HTML.
+        self._handle.update(Padding(view.panel(self._console.options), 0, expand=False))
 
 
 class _Painter:
@@ -164,3 +167,14 @@ class _Painter:
                     self._error = error
                     return
             self._finished.wait(self._screen.pace)
+
+
+def _restore_streams() -> None:
+    """A forked worker's prints must not go through the panel, whose lock may have been held at the fork."""
+    if _terminal_in_use.locked():
+        sys.stdout = getattr(sys.stdout, "rich_proxied_file", sys.stdout)
+        sys.stderr = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_restore_streams)

@@ -118,14 +118,14 @@ class MLflowBackend(Backend):
         name = name or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         if not name:
             return os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
-        if self._client.get_experiment_by_name(name) is None:
+        if (experiment := self._client.get_experiment_by_name(name)) is None:
             try:
                 return str(self._client.create_experiment(name))
             except self._mlflow.MlflowException as error:
                 # The jobs of a sweep start together, and one of them wins.
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
-        return str(self._client.get_experiment_by_name(name).experiment_id)
+        return str((experiment or self._client.get_experiment_by_name(name)).experiment_id)
 
     def _send_config(self, run: RunInfo, stored: Mapping[str, str]) -> None:
         params, tags = [], []

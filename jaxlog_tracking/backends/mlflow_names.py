@@ -28,7 +28,7 @@ def legal_key(key: str) -> str:
 
 def artifact_folder(key: str) -> str:
     """One path component that every file system takes."""
-    return _marked(re.sub(r"[^a-z0-9_-]", "_", key.lower()), key, _MAX_FOLDER)
+    return _marked(re.sub(r"[^a-z0-9_-]", "_", key.lower()) or "_", key, _MAX_FOLDER)
 
 
 def _marked(name: str, key: str, limit: int) -> str:

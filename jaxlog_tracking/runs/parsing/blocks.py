@@ -6,6 +6,7 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
@@ -72,16 +73,16 @@ def encodings_of(path: Path) -> tuple[str, ...]:
     return ("utf-8-sig", "cp1252")
 
 
-def read_blocks(path: Path, encoding: str) -> Iterator[Block]:
+def read_blocks(file: TextIO) -> Iterator[Block]:
+    file.seek(0)
     line = 1
-    with path.open(encoding=encoding) as file:
-        while text := file.read(BLOCK_CHARS) + file.readline():
-            whole = text[: text.rfind("\n") + 1]
-            if whole:
-                yield Block(line, whole)
-                # str.count would take a tenth of the whole reading time.
-                line += int(np.count_nonzero(np.frombuffer(whole.encode(), np.uint8) == ord("\n")))
-            if len(whole) < len(text):
-                # Stop here: what a live writer adds next is the rest of this line, not a new one.
-                yield Block(line, text[len(whole) :])
-                return
+    while text := file.read(BLOCK_CHARS) + file.readline():
+        whole = text[: text.rfind("\n") + 1]
+        if whole:
+            yield Block(line, whole)
+            # str.count would take a tenth of the whole reading time.
+            line += int(np.count_nonzero(np.frombuffer(whole.encode(), np.uint8) == ord("\n")))
+        if len(whole) < len(text):
+            # Stop here: what a live writer adds next is the rest of this line, not a new one.
+            yield Block(line, text[len(whole) :])
+            return

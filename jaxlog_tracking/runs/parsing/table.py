@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from io import TextIOWrapper
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,9 @@ def read_table(path: Path, keep_unended: Callable[[int], bool], notify: Callable
     encodings = encodings_of(path)
     for encoding in encodings:
         try:
-            return _read(path, encoding, keep_unended, notify)
+            # Opened once for all passes, because a live writer replaces the file to widen it.
+            with path.open(encoding=encoding) as file:
+                return _read(file, keep_unended, notify)
         except UnicodeError:
             continue
         except LineError as error:
@@ -57,16 +60,14 @@ def read_table(path: Path, keep_unended: Callable[[int], bool], notify: Callable
     raise JaxLogValueError(f"{path} is not text in {tried}. Save it as CSV in UTF-8.")
 
 
-def _read(
-    path: Path, encoding: str, keep_unended: Callable[[int], bool], notify: Callable[[str], None]
-) -> Table:
-    first = next(read_blocks(path, encoding), None)
-    if first is None:
+def _read(file: TextIOWrapper, keep_unended: Callable[[int], bool], notify: Callable[[str], None]) -> Table:
+    first = next(read_blocks(file), None)
+    if first is None or not (first.ended or keep_unended(1)):
         return EMPTY
     header = find_header(first)
 
     def body() -> Iterator[Block]:
-        for block in read_blocks(path, encoding):
+        for block in read_blocks(file):
             if block.first_line < header.next_line:
                 block = block.from_line(header.next_line)
             if block.ended or (_has_all_cells(block, header) and keep_unended(block.first_line)):
@@ -74,14 +75,14 @@ def _read(
 
     try:
         parser = CellParser(header, shared_notation(body(), header))
-        values, present = _stack(path, map(parser.parse, body()), len(header.cells))
+        values, present = _stack(file.name, map(parser.parse, body()), len(header.cells))
     except LineError as error:
         if not isinstance(error.__cause__, OtherMarkError):
             raise
         parser = CellParser(header, notation_by_column(body(), header))
-        values, present = _stack(path, map(parser.parse, body()), len(header.cells))
+        values, present = _stack(file.name, map(parser.parse, body()), len(header.cells))
     has_numbers = np.asarray(present.any(axis=0))
-    columns = _columns(header, _exact_cells(path, encoding, header), has_numbers, parser, notify)
+    columns = _columns(header, _exact_cells(file, header), has_numbers, parser, notify)
     return _by_step(values[:, header.step].astype(np.int64), columns, values, present)
 
 
@@ -90,7 +91,7 @@ def _has_all_cells(block: Block, header: Header) -> bool:
     return any(len(cells) >= len(header.cells) and "".join(cells).strip() for _, cells in records)
 
 
-def _stack(path: Path, parts: Iterator[Cells], width: int) -> Cells:
+def _stack(path: str, parts: Iterator[Cells], width: int) -> Cells:
     # These grow in place; concatenating would hold everything twice.
     values, present = bytearray(), bytearray()
     for part_values, part_present in parts:
@@ -101,13 +102,14 @@ def _stack(path: Path, parts: Iterator[Cells], width: int) -> Cells:
     return np.frombuffer(values).reshape(-1, width), np.frombuffer(present, np.bool_).reshape(-1, width)
 
 
-def _exact_cells(path: Path, encoding: str, header: Header) -> list[str]:
+def _exact_cells(file: TextIOWrapper, header: Header) -> list[str]:
     """Blocks have one kind of line break, but one inside a key must stay as it is."""
     if header.next_line == header.line + 1:
         return header.cells
-    with path.open(encoding=encoding, newline="") as file:
-        lines = itertools.islice(file, header.line - 1, None)
-        return next(csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True))
+    file.seek(0)
+    file.reconfigure(newline="")
+    lines = itertools.islice(file, header.line - 1, None)
+    return next(csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True))
 
 
 def _columns(
@@ -154,7 +156,7 @@ def _by_step(
     return table
 
 
-def _too_large(path: Path, found: str, limit: str) -> JaxLogValueError:
+def _too_large(path: str | Path, found: str, limit: str) -> JaxLogValueError:
     return JaxLogValueError(
         f"{path} is too large: it has {found}, and the limit is {limit}. "
         "Split the file, or read it in parts with pandas.read_csv(path, chunksize=...)."

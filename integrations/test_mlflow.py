@@ -1,0 +1,221 @@
+"""MLflowBackend against a real SQLite store, and against a stand-in for the REST server."""
+
+import json
+import math
+import random
+import re
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import PIL.Image
+import pytest
+import responses
+from mlflow.utils.validation import _validate_metric
+
+from jaxlog_tracking import Histogram, Image, MLflowBackend, Row, RunInfo, Text
+from jaxlog_tracking.backends.mlflow_names import artifact_folder, legal_key
+from jaxlog_tracking.cli import main
+from jaxlog_tracking.runs.format import read_manifest
+from jaxlog_tracking.testing import check_backend
+from tests.runs.made import make_run
+from tests.runs.outputs import Driver, run_python
+
+SERVER = "http://127.0.0.1:9"
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    """Making the tables takes seconds, so the tests share them."""
+    folder = tmp_path_factory.mktemp("mlflow")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").search_experiments()
+    return f"sqlite:///{folder}/mlflow.db"
+
+
+@pytest.fixture
+def client(database, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", database)
+    return mlflow.MlflowClient()
+
+
+def run_id(folder="run"):
+    return read_manifest(Path(folder)).backends["mlflow"]["run_id"]
+
+
+def history(client, key, run=None):
+    metrics = client.get_metric_history(run or run_id(), legal_key(key))
+    return [(metric.step, metric.value) for metric in sorted(metrics, key=lambda m: (m.step, m.timestamp))]
+
+
+def test_it_keeps_the_contract(client):
+    check_backend(
+        MLflowBackend,
+        read=lambda run: {
+            key: dict(history(client, key, run.ids["run_id"])) for key in ("loss", "eval/correct")
+        },
+    )
+
+
+def test_metrics_params_and_media_arrive(client):
+    config = {"optimizer": {"lr": 0.1}, "sizes": [8, 2], "odd [key]": None, "long": "x" * 7000}
+    pixels = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
+    with Driver(MLflowBackend(tags={"team": "vision"}), project="digits", name="first", config=config) as run:
+        row = run.write(1, {"loss": 0.1, "a[0]": 1, "a(0)": 2, "a_0_": 3, "bad": math.nan})
+        run.write(2, loss=0.2, weights=Histogram([0, 1], [3]), picture=Image(pixels), sample=Text("größe"))
+    assert not run.notices
+    stored = client.get_run(run_id())
+    assert (stored.info.run_name, stored.info.status, stored.data.tags["team"]) == (
+        "first",
+        "FINISHED",
+        "vision",
+    )
+    assert client.get_experiment(stored.info.experiment_id).name == "digits"
+    assert stored.data.params == {
+        "optimizer.lr": "0.1",
+        "sizes": "[8, 2]",
+        legal_key("odd [key]"): "None",
+        "long": "x" * 6000,
+    }
+    assert history(client, "loss") == [(1, 0.1), (2, 0.2)]
+    assert [history(client, key) for key in ("a[0]", "a(0)", "a_0_")] == [[(1, 1)], [(1, 2)], [(1, 3)]]
+    (bad,) = client.get_metric_history(run_id(), "bad")
+    assert math.isnan(bad.value)
+    assert bad.timestamp == int(row.wall_time * 1000)
+    files = Path(client.download_artifacts(run_id(), ""))
+    assert json.loads((files / "histograms/weights/2.json").read_text())["counts"] == [3]
+    assert (files / "text/sample/2.txt").read_text("utf-8") == "größe"
+    with PIL.Image.open(files / "images/picture/2.png") as picture:
+        np.testing.assert_array_equal(picture, pixels)
+
+
+def test_a_resumed_run_continues_and_a_changed_param_becomes_a_tag(client):
+    with Driver(MLflowBackend(), config={"lr": 0.1}) as run:
+        for step in (1, 2, 3):
+            run.write(step, loss=step / 10)
+    first = run_id()
+    with Driver(MLflowBackend(), config={"lr": 0.2, "new": 1}, resume=True, start_step=1) as run:
+        run.write(2, loss=0.2)
+        run.write(3, loss=0.5)
+    assert run_id() == first
+    assert history(client, "loss") == [(1, 0.1), (2, 0.2), (3, 0.3), (3, 0.5)]
+    data = client.get_run(first).data
+    assert (data.params, data.tags["config.lr"]) == ({"lr": "0.1", "new": "1"}, "0.2")
+
+
+def test_a_crash_is_marked_failed(client):
+    with pytest.raises(ZeroDivisionError), Driver(MLflowBackend()) as run:
+        run.write(1, loss=1 / 0)
+    assert client.get_run(run_id()).info.status == "FAILED"
+
+
+def test_an_active_run_is_adopted_and_left_open(client):
+    with mlflow.start_run() as active:
+        with Driver(MLflowBackend(), config={"lr": 0.1}) as run:
+            run.write(1, loss=0.5)
+        stored = client.get_run(active.info.run_id)
+    assert (stored.info.status, stored.data.metrics, stored.data.params) == (
+        "RUNNING",
+        {"loss": 0.5},
+        {"lr": "0.1"},
+    )
+
+
+def test_replicas_become_children_of_an_active_run(client):
+    with mlflow.start_run() as active, Driver(MLflowBackend(), replicas=2) as run:
+        run.output.write([Row(1, 1.7e9, {"loss": loss}) for loss in (0.25, 0.5)], 1, {})
+    for index, loss in enumerate((0.25, 0.5)):
+        data = client.get_run(run_id(f"run/replica_{index}")).data
+        assert (data.metrics, data.tags["mlflow.parentRunId"]) == ({"loss": loss}, active.info.run_id)
+
+
+def test_sync_after_a_kill_duplicates_nothing(client):
+    with Driver(MLflowBackend()) as run:
+        for step, loss in enumerate([0.5, math.inf, math.nan]):
+            run.write(step, loss=loss)
+            run.output.write([Row(step, 2e9, {"acc": 1})], step, {})  # The merged row gets this later time.
+    with Driver(resume=True) as run:
+        run.write(3, loss=0.25)
+    manifest = Path("run/run.json")
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "delivered": {}}))
+    assert main(["sync", "run", "--to", "mlflow"]) == main(["sync", "run", "--to", "mlflow"]) == 0
+    assert [step for step, _ in history(client, "loss")] == [0, 1, 2, 3]
+
+
+def test_names_are_legal_and_distinct():
+    rng = random.Random(0)
+    keys = {"".join(rng.choices("aA._/ :[損\n\\", k=rng.randint(0, 5))) for _ in range(3000)}
+    keys |= {"k" * 250, "k" * 251, "k" * 252, "k" * 237 + "/./" + "k" * 20, "\udc80"}
+    keys |= set(map(legal_key, keys))
+    for key in keys:
+        _validate_metric(legal_key(key), 1.0, 0, 0)
+        assert re.fullmatch(r"[a-z0-9_-]{1,100}", artifact_folder(key))
+    assert len(set(map(legal_key, keys))) == len(set(map(artifact_folder, keys))) == len(keys)
+    assert legal_key("model/layers/0/attn.entropy-max") == "model/layers/0/attn.entropy-max"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", SERVER)
+    info = {"run_id": "abc", "run_uuid": "abc", "experiment_id": "7", "status": "RUNNING"}
+    with responses.RequestsMock(assert_all_requests_are_fired=False) as mock:
+        api = f"{SERVER}/api/2.0/mlflow"
+        mock.get(f"{api}/experiments/get-by-name", status=404, json={"error_code": "RESOURCE_DOES_NOT_EXIST"})
+        mock.post(f"{api}/experiments/create", json={"experiment_id": "7"})
+        mock.post(f"{api}/runs/create", json={"run": {"info": info}})
+        mock.get(f"{api}/runs/get", json={"run": {"info": info}})
+        mock.post(f"{api}/runs/update", json={"run_info": info})
+        mock.post(f"{api}/runs/log-batch", json={})
+        yield mock
+
+
+def bodies(server, endpoint):
+    return [call.request.body for call in server.calls if call.request.url.endswith(endpoint)]
+
+
+def test_rest_batches_stay_within_the_limits(server):
+    backend = MLflowBackend()
+    config = {f"p{i}": i for i in range(250)} | {f"long{i}": "損" * 6000 for i in range(40)}
+    backend.start(RunInfo(dir=Path(), name="first", project="digits", config=config))
+    backend.write(Row(1, 1.7e9, {f"k{i}": i for i in range(2500)}))
+    backend.write(Row(2, 1.7e9, {f"{'損' * 240}{i}": i for i in range(1000)}))
+    backend.close(failed=False)
+    assert max(map(len, bodies(server, "log-batch"))) <= 1_000_000
+    batches = list(map(json.loads, bodies(server, "log-batch")))
+    params, metrics = ([len(batch.get(kind, [])) for batch in batches] for kind in ("params", "metrics"))
+    assert (max(params), sum(params), max(metrics), sum(metrics)) == (100, 290, 1000, 3500)
+    assert json.loads(bodies(server, "runs/create")[0])["experiment_id"] == "7"
+    assert json.loads(bodies(server, "runs/update")[-1])["status"] == "FINISHED"
+
+
+def test_quick_rows_share_a_request(server, monkeypatch):
+    monkeypatch.setattr("jaxlog_tracking.backends.mlflow._SEND_SECONDS", 1e6)
+    make_run({step: {"loss": 0.5} for step in range(500)})
+    assert main(["sync", "run", "--to", "mlflow"]) == 0
+    assert [len(json.loads(body)["metrics"]) for body in bodies(server, "log-batch")] == [1, 499]
+
+
+def test_a_refused_batch_is_reported_and_sync_sends_it(server):
+    url = f"{SERVER}/api/2.0/mlflow/runs/log-batch"
+    server.replace("POST", url, status=400, json={"error_code": "BAD_REQUEST"})
+    with Driver(MLflowBackend()) as run:
+        run.write(1, loss=0.5)
+    (notice,) = run.notices
+    assert re.search("BAD_REQUEST.*jaxlog sync .*run --to mlflow", notice)
+    server.replace("POST", url, json={})
+    server.calls.reset()
+    assert main(["sync", "run", "--to", "mlflow"]) == 0
+    assert json.loads(bodies(server, "log-batch")[0])["metrics"][0]["value"] == 0.5
+    assert not bodies(server, "runs/create")
+
+
+def test_a_script_that_ends_without_close_finishes_its_run(client):
+    run_python("""
+        from jaxlog_tracking import JaxLogTracker
+        tracker = JaxLogTracker("mlflow", dir="run", every=2)
+        for step in range(3):
+            tracker.log({"loss": float(step)})
+    """)
+    assert history(client, "loss") == [(2, 0.5), (3, 2.0)]
+    assert client.get_run(run_id()).info.status == "FINISHED"

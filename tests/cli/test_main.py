@@ -1,0 +1,90 @@
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxlog_tracking.cli.arguments import make_parser
+from tests.runs.made import make_file, make_run
+
+
+@pytest.mark.parametrize("command", ["", "show", "plot", "compare", "sync"])
+def test_help_has_examples_that_parse(command, jaxlog, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        jaxlog(f"{command} --help")
+    examples = capsys.readouterr().out.split("examples:\n")[1].splitlines()
+    assert len(examples) >= 2
+    for example in examples:
+        assert make_parser().parse_args(shlex.split(example)[1:]).handler.__name__.startswith(command)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "required: COMMAND"),
+        ("draw run", "invalid choice"),
+        ("show nowhere", "no run at nowhere"),
+        ("show 'two\nlines\x1b[2J'", r"two lines\x1b[2J"),
+        ("show run los", "No key matches 'los'. Did you mean 'loss'?"),
+        ("show broken.csv", "broken.csv, line 2"),
+        ("show damaged", "run.json is not valid JSON"),
+        ("plot run", "required: -o"),
+        ("plot run -o a.gif", ".png, .svg or .pdf"),
+        ("plot run -o broken.csv/a.png", "Cannot write"),
+        ("plot run -o a.png --smooth 1", "--smooth takes"),
+        ("plot empty.csv -o a.png", "no values"),
+        ("compare run nowhere", "no run at nowhere"),
+        ("compare run broken.csv", "line 2"),
+        ("compare run run --rtol much", "invalid float value"),
+        ("compare run run --atol nan", "atol takes"),
+        ("sync run --to wanb", "Did you mean 'wandb'?"),
+        ("sync run --to csv", "not a mirror"),
+        ("sync nowhere --to console", "no run at nowhere"),
+    ],
+)
+def test_bad_input_gives_one_line_and_exit_code_2(line, cause, jaxlog):
+    make_run({1: {"loss": 0.5}})
+    (make_run({}, dir="damaged") / "run.json").write_text("{")
+    make_file("step,loss\n1,2,3\n", "broken.csv")
+    make_file("step,loss\n", "empty.csv")
+    printed = jaxlog(line, code=2)
+    (message,) = printed.err.splitlines()
+    assert message.startswith("jaxlog: error: ")
+    assert cause in message
+    assert not printed.out
+
+
+def test_compare_exits_with_0_or_1(jaxlog):
+    make_run({1: {"loss": 0.5, "acc": 0.1}})
+    make_file("step,loss,acc\n1,0.501,0.2\n")
+    out = jaxlog("compare run file.csv", code=1).out
+    assert "loss: first at step 1" in out
+    assert "acc: first at step 1" in out
+    assert "match in 1 key" in jaxlog("compare run file.csv --rtol 0.01 --ignore 'a*'").out
+    assert "match in 2 keys" in jaxlog("compare run file.csv --atol 0.11").out
+    assert "nothing to compare" in jaxlog("compare run run --ignore loss --ignore acc", code=1).out
+
+
+def test_a_warning_is_one_line(jaxlog):
+    make_file("step,loss\n1,0.5")
+    (message,) = jaxlog("show file.csv").err.splitlines()
+    assert message.startswith("jaxlog: warning: file.csv, line 2")
+
+
+def test_the_installed_command_works_in_an_ascii_terminal(monkeypatch):
+    make_run({1: {"größe": 1}, 2: {"größe": 2}})
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = [Path(sys.executable).with_name("jaxlog"), "show", "run", "--curves"]
+    out = subprocess.run(command, capture_output=True, check=True).stdout.decode("ascii")
+    assert r"gr\xf6\xdfe" in out
+    assert "_@" in out
+    assert r"\u" not in out
+
+
+def test_a_closed_pipe_is_no_error():
+    make_run({1: {"loss": 1}})
+    command = [sys.executable, "-m", "jaxlog_tracking.cli", "show", "run", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""

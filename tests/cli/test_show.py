@@ -1,0 +1,111 @@
+import json
+import math
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.runs.made import make_file, make_run
+from tests.runs.outputs import Driver
+
+ROWS = {
+    1: {"loss": 4.0, "eval/acc": 0.25},
+    2: {"loss": 1.0},
+    3: {"loss": math.nan, "eval/acc": math.inf},
+    4: {"loss": 2.0},
+}
+
+
+def table(out):
+    return {line.split()[0]: line.split()[1:] for line in out.splitlines()[3:]}
+
+
+def test_last_least_and_greatest_with_a_trend(jaxlog):
+    out = jaxlog(f"show {make_run(ROWS)}").out
+    assert out.startswith("run: finished, step 4\n")
+    assert table(out) == {"loss": ["2", "1", "4", "█▁!▃"], "eval/acc": ["inf", "0.25", "inf", "▄!"]}
+
+
+@pytest.mark.parametrize("choice", ["'eval/*'", "--keys 'eval/*'", "'*acc' -k eval/acc"])
+def test_globs_choose_keys(choice, jaxlog):
+    assert list(table(jaxlog(f"show {make_run(ROWS)} {choice}").out)) == ["eval/acc"]
+
+
+def test_json_is_strict(jaxlog):
+    make_run(ROWS, config={"lr": 0.1})
+    assert json.loads(jaxlog("show run --json").out, parse_constant=pytest.fail) == {
+        "name": "run",
+        "status": "finished",
+        "step": 4,
+        "replicas": 1,
+        "config": {"lr": 0.1},
+        "keys": {
+            "loss": {"last": 2, "min": 1, "max": 4, "step": 4, "count": 4, "nonfinite": 1},
+            "eval/acc": {
+                "last": "Infinity",
+                "min": 0.25,
+                "max": "Infinity",
+                "step": 3,
+                "count": 2,
+                "nonfinite": 1,
+            },
+        },
+    }
+
+
+def test_replicas_are_shown_together(jaxlog):
+    make_run({1: {"x": 0}, 2: {"x": 2}}, {1: {"x": 9}, 2: {"x": 4}})
+    out = jaxlog("show run").out
+    assert "2 replicas" in out
+    assert table(out)["x"][:3] == ["3", "0", "9"]
+
+
+def test_a_curve_keeps_a_spike_of_one_row(jaxlog):
+    make_file("step,x\n" + "".join(f"{step},{7 if step == 5000 else 1}\n" for step in range(10_001)))
+    top, *_, bottom, _, steps = jaxlog("show file.csv --curves").out.splitlines()[-10:]
+    assert (top.split()[0], bottom.split()[0], steps.split()) == ("7", "1", ["0", "10000"])
+    left, width = bottom.index("│") + 1, len(bottom.split("│")[1])
+    assert len(top.split("│")[1].strip()) == 1
+    assert len(top) - left == pytest.approx(width / 2, abs=1)
+
+
+def test_keys_stay_text(jaxlog):
+    long = "model/" * 30
+    out = jaxlog(f"show {make_run({1: dict.fromkeys(['[/red]:smile:', chr(27) + '[2J', long], 1)})}").out
+    assert set(table(out)) == {"[/red]:smile:", r"\x1b[2J", long}
+
+
+def following(path):
+    command = [sys.executable, "-m", "jaxlog_tracking.cli", "show", path, "loss", "--follow", "--json"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def wait_for(process, **wanted):
+    """The first update that has these fields."""
+    return next(update for update in map(json.loads, process.stdout) if wanted.items() <= update.items())
+
+
+def test_follow_updates_until_the_run_ends():
+    run = Driver()
+    with following("run") as process:
+        with run:
+            assert wait_for(process, status="running")["keys"] == {}
+            run.write(1, loss=0.5)
+            assert wait_for(process, step=1)["keys"]["loss"]["last"] == 0.5
+            run.write(2, loss=0.25)
+        assert wait_for(process, status="finished")["keys"]["loss"]["last"] == 0.25
+        assert process.wait(60) == 0
+
+
+def test_following_a_file_shows_no_torn_value_and_ends_on_ctrl_c():
+    file = make_file("step,loss\n1,0.5\n2,0.1")
+    with following("file.csv") as process:
+        try:
+            assert wait_for(process)["step"] == 1
+            with file.open("a") as growing:
+                growing.write("25\n")
+            assert wait_for(process, step=2)["keys"]["loss"]["last"] == 0.125
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
