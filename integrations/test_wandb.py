@@ -37,6 +37,7 @@ def run_suggested_command(notices):
     (notice,) = notices
     program, *arguments = shlex.split(notice.partition("send them with: ")[2])
     assert program == "jaxlog"
+    wandb.teardown()  # As in a new process.
     assert not cli.main(arguments)
 
 
@@ -176,6 +177,7 @@ def test_server_down_from_the_start_is_caught_up_with_when_it_returns(server, mo
         server.down = False
         wait_until(lambda: server.runs and server.run.history)
     assert (server.run.series("x"), run.notices) == (halves([1, 2]), [])
+    assert {path.name.split("-")[2] for path in Path("run/wandb").glob("run-*")} == set(server.runs)
 
 
 def test_server_down_throughout_is_reported(server):

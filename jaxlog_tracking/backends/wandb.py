@@ -1,5 +1,6 @@
 """The Weights & Biases mirror."""
 
+import contextlib
 import inspect
 import json
 import math
@@ -46,6 +47,7 @@ class WandbBackend(Backend):
         self.options = options
         self.run: Any = None
         self._adopted: Any = None
+        self._new_id: str | None = None
 
     def start(self, run: RunInfo) -> None:
         self._wandb = import_extra("wandb", "wandb")
@@ -60,6 +62,7 @@ class WandbBackend(Backend):
             self.run.config.update(dict(run.config), allow_val_change=True)
         else:
             self.run = self._init(run)
+            self._new_id = None
             self.run.define_metric("*", step_metric=STEP_METRIC)
         self.run.define_metric(STEP_METRIC)
         run.save_ids(
@@ -108,11 +111,12 @@ class WandbBackend(Backend):
         import_extra("wandb", "wandb").setup()
 
     def _init(self, run: RunInfo) -> Any:
+        self._new_id = self._new_id or secrets.token_hex(6)  # The same in every attempt.
         chosen = {"id": self._wandb.setup().settings.run_id, **self.options}
         for key in ("id", "name"):
             if chosen.get(key) and run.replica is not None:
                 chosen[key] = f"{chosen[key]}-{run.replica}"
-        options: dict[str, Any] = {"id": secrets.token_hex(6), "dir": run.dir}
+        options: dict[str, Any] = {"id": self._new_id, "dir": run.dir}
         options.update(project=run.project, name=run.name, group=run.group)
         for overrides in (chosen, run.ids):
             options |= {key: value for key, value in overrides.items() if value is not None}
@@ -126,8 +130,14 @@ class WandbBackend(Backend):
                 return self._wandb.init(
                     **options, config=dict(run.config), allow_val_change=True, reinit="create_new"
                 )
-        except self._wandb.errors.CommError as error:
-            if re.search("timed out|deadline exceeded|while retrying|giving up", str(error).lower()):
+        except Exception as error:
+            if isinstance(error, self._wandb.errors.CommError):
+                # wandb's service would keep the id of a failed attempt "in use" for good.
+                with contextlib.suppress(Exception):
+                    self._wandb.setup().assert_service().inform_finish(options["id"])
+            if re.search(
+                "timed out|deadline exceeded|while retrying|giving up|is in use", str(error).lower()
+            ):
                 raise UnreachableError(f"W&B did not answer: {error}") from error
             raise
 
