@@ -143,6 +143,18 @@ def test_sync_after_a_kill_duplicates_nothing(client):
     assert [step for step, _ in history(client, "loss")] == [0, 1, 2, 3]
 
 
+def test_a_deleted_run_is_sent_anew_on_request(client, capsys):
+    with Driver(MLflowBackend()) as run:
+        run.write(1, loss=0.5)
+    client.delete_run(run_id())
+    with Driver(resume=True) as run:
+        run.write(2, loss=0.25)
+    assert main(["sync", "run", "--to", "mlflow"]) == 2
+    assert "--again" in capsys.readouterr().err
+    assert main(["sync", "run", "--to", "mlflow", "--again"]) == 0
+    assert history(client, "loss") == [(1, 0.5), (2, 0.25)]
+
+
 def test_names_are_legal_and_distinct():
     rng = random.Random(0)
     keys = {"".join(rng.choices("aA._/ :[損\n\\", k=rng.randint(0, 5))) for _ in range(3000)}

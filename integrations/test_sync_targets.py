@@ -105,3 +105,15 @@ def test_a_sync_to_wandb_that_was_interrupted_can_be_repeated(wandb_server):
     run = wandb_server.run
     assert (run.series("loss"), run.config["lr"], run.exit_code) == (LOSS, 0.1, 0)
     assert [len(run.series(key)) for key in ("weights", "picture", "sample")] == [1, 1, 1]
+
+
+def test_a_run_that_wandb_took_offline_reaches_the_server(wandb_server):
+    run_python("""
+        from jaxlog_tracking import WandbBackend
+        from jaxlog_tracking.cli import main
+        from tests.runs.outputs import Driver
+        with Driver(WandbBackend(mode="offline")) as run:
+            run.write(1, loss=0.25)
+        assert main(["sync", "run", "--to", "wandb"]) == 0
+    """)
+    assert wandb_server.run.series("loss") == LOSS[:1]

@@ -101,10 +101,7 @@ class MLflowBackend(Backend):
         own = run.ids.get("run_id") or (active if run.replica is None else None)
         self._adopted = own is not None and own == active
         if own:
-            stored = self._client.get_run(own)
-            if not self._adopted:
-                self._client.update_run(own, status="RUNNING")
-            return stored
+            return self._reopen(own)
         tags = self._tags | ({"group": run.group} if run.group else {})
         if active:
             experiment = self._client.get_run(active).info.experiment_id
@@ -112,6 +109,21 @@ class MLflowBackend(Backend):
         else:
             experiment = self._experiment_id(self._experiment or run.project)
         return self._client.create_run(experiment, tags=tags, run_name=run.name)
+
+    def _reopen(self, run_id: str) -> Any:
+        try:
+            stored = self._client.get_run(run_id)
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            stored = None
+        if stored is None or stored.info.lifecycle_stage == "deleted":
+            raise JaxLogRuntimeError(
+                f"MLflow has no run {run_id}. Check the tracking URI, or use jaxlog sync --again."
+            )
+        if not self._adopted:
+            self._client.update_run(run_id, status="RUNNING")
+        return stored
 
     def _experiment_id(self, name: str | None) -> str:
         # `mlflow.set_experiment` sets the second variable.

@@ -86,7 +86,8 @@ def _send(
         write_manifest(folder, manifest)
     done = manifest.delivered.get(name)
     total, rows = _rows_after(source, done)
-    if done is not None and not total:
+    # These two look for gaps as they start: what W&B took offline never reached its server.
+    if done is not None and not total and name not in ("wandb", "tensorboard"):
         return 0
 
     def save_ids(ids: Mapping[str, Any]) -> None:

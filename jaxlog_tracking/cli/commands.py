@@ -67,5 +67,5 @@ def sync(args: Namespace) -> int:
                 f"Sending to {args.to} failed ({type(error).__name__}: {error}). It is safe to try again."
             ) from error
     name = printable(args.to)
-    print(f"Sent {sent} row{'s' * (sent > 1)} to {name}." if sent else f"{name} already has every row.")
+    print(f"Sent {sent} row{'s' * (sent > 1)} to {name}." if sent else f"{name} is up to date.")
     return 0

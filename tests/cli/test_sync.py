@@ -45,7 +45,7 @@ def steps():
 def test_everything_is_sent_once(jaxlog):
     make_run(ROWS, config={"lr": 0.1}, project="digits")
     assert "Sent 4 rows" in jaxlog(f"sync run {TO_STORE}").out
-    assert "already has every row" in jaxlog(f"sync run {TO_STORE}").out
+    assert "is up to date" in jaxlog(f"sync run {TO_STORE}").out
     assert Store.rows == [Row(step, 1.7e9 + step, values) for step, values in ROWS.items()]
     assert (type(Store.rows[0].values["tokens"]), type(Store.rows[3].values["loss"])) == (int, float)
     (run,) = Store.runs

@@ -1,0 +1,42 @@
+"""The regression gate of `make demo`.
+
+After a change that is meant to move the numbers:
+
+    python examples/digits.py --steps 200 --dir runs/demo
+    cp runs/demo/metrics.csv integrations/demo/expected.csv
+"""
+
+import runpy
+from pathlib import Path
+
+import jax
+import optax
+import pytest
+
+from jaxlog_tracking.cli import main
+from jaxlog_tracking.testing import assert_runs_close
+from tests.runs.outputs import ROOT
+
+EXPECTED = str(Path(__file__).with_name("expected.csv"))
+# Rounding moves the values by about 1e-7. atol lets one of the 300 test images change sides.
+RTOL, ATOL = 1e-3, 4e-3
+
+
+def train():
+    with jax.default_matmul_precision("highest"):
+        runpy.run_path(str(ROOT / "examples/digits.py"))["main"](["--steps", "200", "--dir", "demo"])
+
+
+def test_the_demo_shows_progress_matches_the_expected_run_and_can_be_plotted(capsys):
+    train()
+    assert "step 200/200 (100%)" in capsys.readouterr().err
+    assert main(["compare", "demo", EXPECTED, "--rtol", str(RTOL), "--atol", str(ATOL)]) == 0
+    assert main(["plot", "demo", "-o", "demo/curves.png"]) == 0
+
+
+def test_the_gate_notices_a_learning_rate_that_is_off_by_a_twentieth(monkeypatch):
+    adamw = optax.adamw
+    monkeypatch.setattr(optax, "adamw", lambda learning_rate: adamw(1.05 * learning_rate))
+    train()
+    with pytest.raises(AssertionError, match="eval/loss: first at step 100"):
+        assert_runs_close("demo", EXPECTED, rtol=RTOL, atol=ATOL)
