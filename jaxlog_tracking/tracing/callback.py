@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -46,16 +47,15 @@ def debug_callback(callback: Callable[..., Any], *args: Any, ordered: bool = Fal
 
     def rebuild_and_call(*operands: Any) -> None:
         arrived = iter(operands)
-        args, kwargs = structure.unflatten(
-            [next(arrived) if leaf is None else _numeric(leaf) for leaf in others]
-        )
+        given = [next(arrived) if leaf is None else _numeric(leaf) for leaf in others]
+        args, kwargs = jax.tree.unflatten(structure, given)
         callback(*args, **kwargs)
 
     callback_p.bind(*arrays, callback=rebuild_and_call, ordered=bool(ordered))
 
 
 def _without_key_type(array: Any) -> Any:
-    return jax.random.key_data(array) if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) else array
+    return jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
 
 
 def _numeric(leaf: Any) -> Any:

@@ -51,8 +51,14 @@ def collect_entries(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     wanted: Callable[[str], bool] | None = None,
+    replicas: int | None = None,
 ) -> tuple[Any, list[Entry]]:
-    """`fn`'s result, and an entry for each key that it recorded and that is `wanted`."""
+    """`fn`'s result, and an entry for each key that it recorded and that is `wanted`.
+
+    With `replicas`, the lanes of the outermost `vmap` stay apart, as the leading axis of each entry.
+    """
     early.install()
-    result, records = run_collecting(lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
+    result, records = run_collecting(
+        lambda args, kwargs: fn(*args, **kwargs), args, kwargs, replicas=replicas
+    )
     return result, entries_of(records, args, kwargs, wanted or (lambda key: True))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 from jax.extend import core
@@ -13,7 +13,7 @@ Params: TypeAlias = Mapping[str, Any]
 
 
 def opened(jaxpr: AnyJaxpr) -> core.Jaxpr:
-    return getattr(jaxpr, "jaxpr", jaxpr)  # type: ignore[no-any-return]
+    return cast(core.Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))
 
 
 def consts_of(jaxpr: AnyJaxpr) -> Sequence[Any]:
@@ -30,8 +30,18 @@ def scan_layout(params: Params) -> tuple[int, int]:
 
 def varying_axes(array: Any) -> frozenset[Any]:
     """The axes of the enclosing `shard_map` along which the shards of `array` may differ."""
-    aval = array if isinstance(array, jax.core.AbstractValue) else jax.typeof(array)
+    aval: Any = array if isinstance(array, jax.core.AbstractValue) else jax.typeof(array)
     return frozenset(aval.manual_axis_type.varying)
+
+
+def is_batched(array: Any) -> bool:
+    """Whether `array` differs between the lanes of the innermost transform, a `vmap`."""
+    return isinstance(array, jax.core.Tracer) and getattr(array, "batch_dim", None) is not None
+
+
+def trace_around(trace: Any) -> Any:
+    """The trace to which a transform hands its equations; `None` if `trace` is no transform."""
+    return getattr(trace, "parent_trace", None)
 
 
 @functools.cache

@@ -1,29 +1,41 @@
 """Whether a collector is listening, and the scope in which a value is recorded."""
 
 import contextlib
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.source_info_util import NameStack
 
 from jaxlog_tracking.errors import JaxLogTypeError
 
+
+class Collector(NamedTuple):
+    replicas: int | None = None
+    # For `record_grad`, whose backward pass may be started after the `with` blocks have ended.
+    scopes: tuple[str, ...] = ()
+
+
 # Part of the key of JAX's caches, so a trace with markers never serves a call that wants none.
-_COLLECTING = jax.make_user_context(default_value=False)
+_COLLECTOR = jax.make_user_context(default_value=None)
 
 
 def is_collecting() -> bool:
-    return bool(_COLLECTING.value)
+    return _COLLECTOR.value is not None
 
 
-def collecting() -> AbstractContextManager[Any]:
-    return _COLLECTING(True)  # type: ignore[no-any-return]
+def current_collector() -> Collector:
+    return _COLLECTOR.value  # type: ignore[no-any-return]
+
+
+def collecting(collector: Collector | None) -> AbstractContextManager[Any]:
+    return _COLLECTOR(collector)  # type: ignore[no-any-return]
 
 
 def no_collector() -> AbstractContextManager[Any]:
     """In this block `record` binds nothing, even inside a collector."""
-    return _COLLECTING(False)  # type: ignore[no-any-return]
+    return collecting(None)
 
 
 class _Scope(str):
@@ -43,17 +55,28 @@ def scope(name: str) -> AbstractContextManager[Any]:
     """
     if not isinstance(name, str):
         raise JaxLogTypeError(f"A scope's name must be a string; got {name!r}. Use scope(str(name)).")
-    # JAX keeps the name stack for each call of a cached function, and for rules that it traces late.
-    return jax.named_scope(_Scope(name)) if is_collecting() else contextlib.nullcontext()
+    return _scoped(name)
+
+
+@contextlib.contextmanager
+def _scoped(name: str) -> Iterator[None]:
+    if not is_collecting():
+        yield
+        return
+    replicas, scopes = current_collector()
+    with jax.named_scope(_Scope(name)), collecting(Collector(replicas, (*scopes, name))):
+        yield
 
 
 def scopes_in(stack: NameStack) -> tuple[str, ...]:
+    """For `record`, which may stand in a derivative rule that JAX traces after the blocks have ended."""
     return tuple(part.name for part in stack.stack if isinstance(part.name, _Scope))
 
 
 def nested(outer: tuple[str, ...], inner: tuple[str, ...]) -> tuple[str, ...]:
-    """A backward pass repeats parts of the name stack, and each `with` block must show once."""
-    return tuple({id(name): name for name in outer + inner}.values())
+    """Each `with` block once, though a backward pass repeats parts of the name stack."""
+    last_first = {id(name): name for name in reversed(outer + inner)}
+    return tuple(reversed(last_first.values()))
 
 
 def is_backward(stack: NameStack) -> bool:

@@ -10,8 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxlog_tracking.tracing.compat import Params, opened, scan_layout, varying_axes
-from jaxlog_tracking.tracing.equinox_loops import lane_predicate
-from jaxlog_tracking.tracing.interpreter import Outcome, evaluate, first_marker, rule, with_tallies
+from jaxlog_tracking.tracing.interpreter import Outcome, rule, with_tallies
 from jaxlog_tracking.tracing.origins import keeps_its_place
 from jaxlog_tracking.tracing.records import Record, made_to_vary
 
@@ -55,39 +54,38 @@ def _stacked(record: Record, scanned: range) -> Record:
 
 @rule("while")
 def _while(primitive: Primitive, params: Params, operands: Sequence[Any]) -> Outcome:
-    test_jaxpr, body_jaxpr = params["cond_jaxpr"], params["body_jaxpr"]
-    body_start = params["cond_nconsts"]
-    carry_start = body_start + params["body_nconsts"]
-    test = functools.partial(with_tallies(test_jaxpr), *operands[:body_start])
-    body = functools.partial(with_tallies(body_jaxpr), *operands[body_start:carry_start])
-    running = lane_predicate(opened(test_jaxpr))
+    test, body = with_tallies(params["cond_jaxpr"]), with_tallies(params["body_jaxpr"])
+    test_consts, body_consts = params["cond_nconsts"], params["body_nconsts"]
+    carried = range(test_consts + body_consts, len(operands))
+
+    def run_test(carry: Sequence[Any]) -> Outcome:
+        return test(*operands[:test_consts], *carry)
+
+    def records_of_test(carry: Sequence[Any]) -> list[Record]:
+        """The loop's own test can return nothing but its answer, so a copy of it does the recording."""
+        return run_test(carry)[1] if test.record_types else []
 
     def step(state: tuple[list[Any], list[Record]]) -> Any:
         carry, totals = state
-        outputs, records = body(*carry)
-        # The loop's own test can return nothing more, so a copy of it here stands for its next run.
-        records += test(*outputs)[1] if first_marker(test_jaxpr) else []
-        if running is not None:
-            (is_running,), _ = evaluate(test_jaxpr, [*operands[:body_start], *carry], [running])
-            records = [record.only(is_running) for record in records]
-        return outputs, _merged(totals, records)
+        carry, records = body(*operands[test_consts : carried.start], *carry)
+        return carry, _merged(totals, records + records_of_test(carry))
 
-    init = list(operands[carry_start:])
-    in_body = with_tallies(body_jaxpr).record_types
+    init = list(operands[carried.start :])
     # Shards that stop at different times count differently.
-    axes = varying_axes(opened(test_jaxpr).outvars[0].aval)
-    totals = made_to_vary(_no_totals(in_body + with_tallies(test_jaxpr).record_types), axes)
-    carry, totals = jax.lax.while_loop(lambda state: test(*state[0])[0][0], step, (init, totals))
+    axes = varying_axes(test.jaxpr.out_avals[0])
+    totals = made_to_vary(_no_totals(body.record_types + test.record_types), axes)
+    carry, totals = jax.lax.while_loop(lambda state: run_test(state[0])[0][0], step, (init, totals))
 
-    of_test = totals[len(in_body) :] + (test(*init)[1] if first_marker(test_jaxpr) else [])
-    records = [record.moved(lambda at: at + body_start) for record in totals[: len(in_body)]]
-    records += [
-        record.moved(lambda at: at + params["body_nconsts"] * (at >= body_start)) for record in of_test
-    ]
-    keeps = functools.partial(
-        keeps_its_place, opened(body_jaxpr), range(params["body_nconsts"], len(operands) - body_start)
-    )
-    return carry, [record.moved(lambda at: at if keeps(at - body_start) else None) for record in records]
+    def from_body(at: int) -> int | None:
+        body_carry = range(body_consts, body_consts + len(carried))
+        return test_consts + at if keeps_its_place(opened(params["body_jaxpr"]), body_carry, at) else None
+
+    def from_test(at: int) -> int | None:
+        return at if at < test_consts else from_body(at - test_consts + body_consts)
+
+    count = len(body.record_types)
+    of_test = totals[count:] + made_to_vary(records_of_test(init), axes)
+    return carry, [r.moved(from_body) for r in totals[:count]] + [r.moved(from_test) for r in of_test]
 
 
 @rule("cond")

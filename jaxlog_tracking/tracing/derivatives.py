@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
-from jax.interpreters.ad import zeros_like_aval
+from jax.interpreters.ad import Zero
 
 from jaxlog_tracking.tracing.compat import Params
-from jaxlog_tracking.tracing.context import collecting
 from jaxlog_tracking.tracing.interpreter import Outcome, Rewritten, rule, with_tallies
 from jaxlog_tracking.tracing.marker import emit
 from jaxlog_tracking.tracing.records import Record, tallied
@@ -25,13 +24,13 @@ def _custom_jvp(primitive: Primitive, params: Params, operands: Sequence[Any]) -
     body = with_tallies(params["call_jaxpr"])
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving = [i for i, tangent in enumerate(tangents) if _is_nonzero(tangent)]
+        moving = {i: tangent for i, tangent in enumerate(tangents) if _is_nonzero(tangent)}
 
-        def differentiate(primals: Sequence[Any], tangents: list[Any]) -> Any:
-            original = _original(primitive, params, primals, moving)
-            return jax.jvp(original, ([primals[i] for i in moving],), (tangents,))
+        def differentiate(primals: Sequence[Any], tangents: dict[int, Any]) -> Any:
+            original = _original(primitive, params, primals)
+            return jax.jvp(original, ({i: primals[i] for i in tangents},), (tangents,))
 
-        (outputs, slopes), records = _run_rule(body, differentiate, primals, [tangents[i] for i in moving])
+        (outputs, slopes), records = _run_rule(body, differentiate, primals, moving)
         slopes = [slope if _is_nonzero(slope) else _zero(y) for y, slope in zip(outputs, slopes, strict=True)]
         return (outputs, records), (slopes, jax.tree.map(_zero, records))
 
@@ -49,15 +48,13 @@ def _custom_vjp(primitive: Primitive, params: Params, operands: Sequence[Any]) -
         moving = [i for i, arg in enumerate(args) if arg.perturbed and _is_inexact(arg.value)]
 
         def differentiate(primals: Sequence[Any]) -> Any:
-            return jax.vjp(_original(primitive, params, primals, moving), {i: primals[i] for i in moving})
+            return jax.vjp(_original(primitive, params, primals), {i: primals[i] for i in moving})
 
         (outputs, pullback), records = _run_rule(body, differentiate, [arg.value for arg in args])
         return (outputs, records), pullback
 
     def backward(pullback: Any, cotangents: Any) -> tuple[Any, ...]:
-        (gradients,) = pullback(
-            [zeros_like_aval(c.aval) if type(c) is SymbolicZero else c for c in cotangents[0]]
-        )
+        (gradients,) = pullback([Zero(c.aval) if type(c) is SymbolicZero else c for c in cotangents[0]])
         return tuple(gradients.get(i) for i in range(count))
 
     call = jax.custom_vjp(lambda *args: body(*args))
@@ -66,12 +63,11 @@ def _custom_vjp(primitive: Primitive, params: Params, operands: Sequence[Any]) -
     return outputs, jax.lax.stop_gradient(records)
 
 
-def _original(primitive: Primitive, params: Params, args: Sequence[Any], moving: list[int]) -> Any:
-    """The user's function, as one of the arguments that are being differentiated."""
+def _original(primitive: Primitive, params: Params, args: Sequence[Any]) -> Any:
+    """The user's function, as one of the arguments that are being differentiated, by their positions."""
 
-    def call(changed: Any) -> list[Any]:
-        values = changed if isinstance(changed, dict) else dict(zip(moving, changed, strict=True))
-        operands = [values.get(i, arg) for i, arg in enumerate(args)]
+    def call(moving: dict[int, Any]) -> list[Any]:
+        operands = [moving.get(i, arg) for i, arg in enumerate(args)]
         return list(primitive.bind(*operands, **primitive.get_bind_params(params)))
 
     return call
@@ -81,9 +77,8 @@ def _run_rule(
     body: Rewritten, differentiate: Callable[..., Any], primals: Sequence[Any], *others: Any
 ) -> tuple[Any, list[Record]]:
     """What `differentiate` returns, and the records that `body` would give."""
-    with collecting():
-        result, found = run_collecting(differentiate, list(primals), *others)
     expected = body.record_types
+    result, found = run_collecting(differentiate, list(primals), *others, replicas=expected[0].label.replicas)
     names = {record.label.name for record in expected}
     for record in found:
         if record.label.name not in names:

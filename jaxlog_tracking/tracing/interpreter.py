@@ -51,20 +51,27 @@ def per_jaxpr(fn: Callable[[AnyJaxpr], T]) -> Callable[[AnyJaxpr], T]:
     return remembering
 
 
-@per_jaxpr
-def first_marker(jaxpr: AnyJaxpr) -> core.JaxprEqn | None:
-    # Effects would be quicker to read, but not every primitive passes on those of its jaxprs.
-    return next(filter(None, map(_marker_in, opened(jaxpr).eqns)), None)
+def finder(matches: Callable[[core.JaxprEqn], bool]) -> Callable[[Params], core.JaxprEqn | None]:
+    """A function that gives the first equation that `matches`, at any depth in a primitive's parameters."""
+
+    @per_jaxpr
+    def in_jaxpr(jaxpr: core.Jaxpr) -> core.JaxprEqn | None:
+        return next(
+            filter(None, (eqn if matches(eqn) else in_params(eqn.params) for eqn in jaxpr.eqns)), None
+        )
+
+    def in_params(params: Params) -> core.JaxprEqn | None:
+        return next(filter(None, map(in_jaxpr, core.jaxprs_in_params(params))), None)
+
+    return in_params
 
 
-def _marker_in(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
-    if eqn.primitive is record_p:
-        return eqn
-    return next(filter(None, map(first_marker, core.jaxprs_in_params(eqn.params))), None)
+# Effects would be quicker to read, but not every primitive passes on those of its jaxprs.
+_marker_in = finder(lambda eqn: eqn.primitive is record_p)
 
 
-def evaluate(jaxpr: AnyJaxpr, args: Sequence[Any], outputs: Sequence[Any] | None = None) -> Outcome:
-    """The values of `outputs`, by default the jaxpr's own, and the records, whose positions count `args`."""
+def evaluate(jaxpr: AnyJaxpr, args: Sequence[Any]) -> Outcome:
+    """The jaxpr's outputs, and its records, whose positions count `args`."""
     body = opened(jaxpr)
     values = dict(zip([*body.constvars, *body.invars], [*consts_of(jaxpr), *args], strict=True))
 
@@ -78,13 +85,14 @@ def evaluate(jaxpr: AnyJaxpr, args: Sequence[Any], outputs: Sequence[Any] | None
             results, found = _apply(eqn, [read(atom) for atom in eqn.invars])
         values.update(zip(eqn.outvars, results, strict=True))
         records += [_seen_from(body, eqn, record) for record in found]
-    if (running := lane_predicate(body)) is not None:
+    if records and (running := lane_predicate(body)) is not None:
         records = [record.only(read(running)) for record in records]
-    return [read(atom) for atom in (body.outvars if outputs is None else outputs)], records
+    return [read(atom) for atom in body.outvars], records
 
 
 def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Outcome:
-    primitive, marker = eqn.primitive, _marker_in(eqn)
+    primitive = eqn.primitive
+    marker = eqn if primitive is record_p else _marker_in(eqn.params)
     if marker is None:
         results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
         return (results if primitive.multiple_results else [results]), []
@@ -98,10 +106,12 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Outcome:
 
 
 def _seen_from(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, record: Record) -> Record:
-    names = eqn.source_info.name_stack
-    return record.moved(lambda position: origin(jaxpr, eqn.invars[position])).relabelled(
-        scopes=nested(scopes_in(names), record.label.scopes),
-        backward=record.label.backward or is_backward(names),
+    record = record.moved(lambda position: origin(jaxpr, eqn.invars[position]))
+    label, names = record.label, eqn.source_info.name_stack
+    if label.is_gradient:  # It has all its scopes, and is no recomputation.
+        return record
+    return record.relabelled(
+        scopes=nested(scopes_in(names), label.scopes), backward=label.backward or is_backward(names)
     )
 
 

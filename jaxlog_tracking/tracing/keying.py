@@ -1,7 +1,6 @@
 """From a function's records to one entry per key."""
 
 import functools
-import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,12 @@ from jaxlog_tracking.tree.keys import join
 class _Keyed:
     record: Record
     place: Place | None = None
+    layer: tuple[int, ...] = ()
+
+    def own_record(self) -> Record:
+        if not self.layer:
+            return self.record
+        return self.record.map(lambda partial: partial.map(lambda array: array[self.layer]))
 
 
 def entries_of(
@@ -30,13 +35,17 @@ def entries_of(
         for key, keyed in _keys(record, arguments):
             if wanted(key):
                 groups.setdefault(key, []).append(keyed)
-    return [_entry(key, group) for key, group in groups.items()]
+    entries = [_entry(key, group) for key, group in groups.items()]
+    _warn_of_lost_owners(groups)
+    return entries
 
 
 def _without_recomputations(records: Sequence[Record]) -> list[Record]:
     """A `record` call of the forward pass that a backward pass runs again has been counted already."""
-    forward = {record.label.site for record in records if not record.label.backward}
-    return [record for record in records if not (record.label.backward and record.label.site in forward)]
+    labels = [record.label for record in records if not record.label.backward]
+    # The backward pass may have been started outside the outer scopes.
+    forward = {(label.site, label.scopes[i:]) for label in labels for i in range(len(label.scopes) + 1)}
+    return [r for r in records if not (r.label.backward and (r.label.site, r.label.scopes) in forward)]
 
 
 def _keys(record: Record, arguments: Callable[[], Arguments]) -> Iterator[tuple[str, _Keyed]]:
@@ -44,40 +53,39 @@ def _keys(record: Record, arguments: Callable[[], Arguments]) -> Iterator[tuple[
     if owner is None:
         yield join(*label.scopes, label.name), _Keyed(record)
         return
-    stacks = len(owner.stacks)
-    # A record with a problem has no partials to tell the number of layers, and one key is enough to raise.
-    layers = (
-        next((partial.shape[:stacks] for partial in record.measured().partials.values()), (1,) * stacks)
-        if stacks
-        else ()
-    )
+    layers = record.layers
     place = arguments().find(owner)
     if place is None:
-        merged = record.map(lambda partial: collapse(partial, stacks)) if stacks else record
+        merged = record.map(lambda partial: collapse(partial, len(layers))) if layers else record
         yield join(*label.scopes, owner.cls.__name__, label.name), _Keyed(merged)
         return
-    record = record.measured() if stacks else record
     for index, prefix in arguments().prefixes(owner, place, layers):
-        layer = record.map(operator.methodcaller("map", operator.itemgetter(index))) if stacks else record
-        yield join(*label.scopes, prefix, label.name), _Keyed(layer, place)
+        yield join(*label.scopes, prefix, label.name), _Keyed(record, place, index)
 
 
 def _entry(key: str, group: list[_Keyed]) -> Entry:
     for keyed in group:
         _check(key, group[0], keyed)
     _check_owners(key, group)
-    record, *others = [keyed.record for keyed in group]
+    record, *others = [keyed.own_record() for keyed in group]
     if others or record.value is None:
         record = functools.reduce(Record.merged, map(Record.measured, others), record.measured())
     label = record.label
-    value = record.partials if record.value is None else record.value
-    return Entry(key, label.site, value, label.reduce, record.weight, label.split)
+    if record.value is None:
+        return Entry(key, label.site, record.partials, label.reduce, split=label.split)
+    split = label.split - 1 if label.split and label.replicas else label.split
+    return Entry(key, label.site, record.value, label.reduce, record.weight, split)
 
 
 def _check(key: str, first: _Keyed, keyed: _Keyed) -> None:
     a, b = first.record.label, keyed.record.label
     if b.problem is not None:
         raise type(b.problem)(f"{b.site}: {b.problem}")
+    if b.replicas is not None and not keyed.record.has_replica_axis:
+        raise JaxLogValueError(
+            f"With replicas={b.replicas}, {key!r} needs a leading axis of {b.replicas}. Put {b.site} under "
+            "the vmap over the replicas, and make that the outermost vmap."
+        )
     if a.reduce != b.reduce:
         raise JaxLogValueError(
             f"{key!r} is recorded with reduce={a.reduce!r} by {a.site} and with reduce={b.reduce!r} by "
@@ -105,13 +113,19 @@ def _check_owners(key: str, group: list[_Keyed]) -> None:
             f"The modules {paths[0]} and {paths[1]} both record the key {key!r}. Pass them in one dict, as "
             "in {'generator': generator, 'critic': critic}, or call each under its own `with scope(...)`."
         )
-    for keyed in group:
-        if keyed.place is None and (owner := keyed.record.label.owner) is not None:
-            warnings.warn(
-                f"{keyed.record.label.site} has at=<{owner.cls.__name__}>, which has no arrays that come "
-                f"from an argument of the collected function, so its key is {key!r}. Pass the model as an "
-                "argument, or leave out at= and use `with scope(...)`.",
-                JaxLogWarning,
-                stacklevel=2,
-            )
-            return
+
+
+def _warn_of_lost_owners(groups: dict[str, list[_Keyed]]) -> None:
+    lost = {
+        owner.cls: (key, keyed.record.label.site)
+        for key, group in groups.items()
+        for keyed in group
+        if keyed.place is None and (owner := keyed.record.label.owner) is not None
+    }
+    for cls, (key, site) in lost.items():
+        warnings.warn(
+            f"The {cls.__name__} given to {site} has no array that comes from an argument of the collected "
+            f"function, so its key is {key!r}. Pass the model as an argument, or use scope in place of at=.",
+            JaxLogWarning,
+            stacklevel=2,
+        )

@@ -1,6 +1,7 @@
 """The primitive that stands for a `Record` in a jaxpr. It has no outputs, and an effect keeps it alive."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxlog_tracking.errors import JaxLogRuntimeError
+from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogWarning
 from jaxlog_tracking.tracing.compat import debug_effect
 from jaxlog_tracking.tracing.context import is_collecting
 from jaxlog_tracking.tracing.records import Label, Record
@@ -52,7 +53,7 @@ def weight_in_lanes(weight: Any, dim: int | None, value: Any, axis_data: Any) ->
 
 
 def label_in_lanes(label: Label) -> Label:
-    return label if label.split is None else replace(label, split=label.split + 1)
+    return replace(label, is_mapped=True, split=None if label.split is None else label.split + 1)
 
 
 def _batch(axis_data: Any, operands: Sequence[Any], dims: Sequence[Any], *, structure: Any) -> Any:
@@ -82,12 +83,19 @@ def _transpose(cotangents: Any, *operands: Any, structure: Any) -> NoReturn:
 
 
 def _run(*operands: Any, structure: Any) -> list[Any]:
-    # Outside a collector this is a backward pass replaying a jaxpr that was traced inside one.
+    """A marker that runs has escaped: its collector would have taken it out."""
+    site = record_in(operands, structure).label.site
     if is_collecting():
         raise JaxLogRuntimeError(
-            f"{record_in(operands, structure).label.site} ran at trace time, out of the collector's sight. "
-            "Move it out of jax.ensure_compile_time_eval, or out of the function compiled ahead of time."
+            f"{site} ran at trace time, out of the collector's sight. Move it out of "
+            "jax.ensure_compile_time_eval, or out of the function that is compiled ahead of time."
         )
+    warnings.warn(
+        f"{site} runs again from a jaxpr that a library has kept, where it cannot be collected. Those values "
+        "are not recorded.",
+        JaxLogWarning,
+        stacklevel=2,
+    )
     return []
 
 

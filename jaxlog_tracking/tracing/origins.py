@@ -8,26 +8,11 @@ from jax.extend import core
 from jaxlog_tracking.tracing.compat import opened, scan_layout
 
 # The result of these is still the first operand: cast, moved, mapped over, or with an update applied.
-_SAME_ARRAY = frozenset(
-    [
-        "add",
-        "sub",
-        "broadcast_in_dim",
-        "transpose",
-        "convert_element_type",
-        "reduce_precision",
-        "copy",
-        "name",
-        "stop_gradient",
-        "pvary",
-        "reshard",
-        "sharding_constraint",
-        "all_gather",
-        "jaxlog_record_grad",
-    ]
-)
-_SAME_ARRAYS = frozenset({"device_put", "optimization_barrier", "nonbatchable", "nondifferentiable_backward"})
-_CALLS = frozenset({"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call", "shard_map"})
+_CASTS = {"convert_element_type", "reduce_precision", "stop_gradient", "copy", "name", "jaxlog_record_grad"}
+_MOVES = {"broadcast_in_dim", "transpose", "pvary", "reshard", "sharding_constraint", "all_gather"}
+_SAME_ARRAY = _CASTS | _MOVES | {"add", "sub"}
+_SAME_ARRAYS = {"device_put", "optimization_barrier", "nonbatchable", "nondifferentiable_backward"}
+_CALLS = {"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call", "shard_map"}
 
 _ORIGINS: WeakKeyDictionary[core.Jaxpr, dict[Any, int]] = WeakKeyDictionary()
 

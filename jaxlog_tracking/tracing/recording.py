@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlog_tracking.buffers.entries import Entry, checked, for_device
 from jaxlog_tracking.buffers.summary import partial_in_summary
 from jaxlog_tracking.errors import JaxLogError, JaxLogTypeError
-from jaxlog_tracking.tracing.context import is_collecting
+from jaxlog_tracking.tracing.context import current_collector, is_collecting
 from jaxlog_tracking.tracing.marker import emit
 from jaxlog_tracking.tracing.owners import describe_owner
 from jaxlog_tracking.tracing.records import Label, Record
@@ -89,6 +90,7 @@ def record_grad(
     if not is_collecting():
         return value
     label, arrays = _label("record_grad", name, at)
+    label = replace(label, scopes=current_collector().scopes, is_gradient=True)
     tree, leaves, structure = flatten({name: Log(value, reduce, weight=weight, split=split)})
     sites = survey(tree).logged
     # A model's functions and counters have no gradient, and are passed over if anything else has one.
@@ -120,7 +122,7 @@ def _label(function: str, name: str, at: Any) -> tuple[Label, list[Any]]:
     caller = sys._getframe(2)
     site = f"{function}({name!r}) at {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
     owner, arrays = (None, []) if at is None else describe_owner(at)
-    return Label(name, site, "mean", owner=owner), arrays
+    return Label(name, site, "mean", owner=owner, replicas=current_collector().replicas), arrays
 
 
 def _has_gradient(site: Site, leaves: Sequence[Any]) -> bool:
@@ -136,8 +138,8 @@ def _record_at(site: Site, leaves: Sequence[Any], label: Label) -> Record:
     try:
         if site.summary is not None:
             reducer, (position, format) = str(site.reduce), site.summary
-            partial = partial_in_summary(site.key, reducer, leaves[position], weight, format)  # type: ignore[arg-type]
-            return Record(label, partials={reducer: partial})
+            partial = partial_in_summary(site.key, reducer, leaves[position], weight, format)
+            return Record(label, partials={reducer: partial}, lanes=len(partial.shape))
         entry = checked(Entry(site.key, label.site, site.value(leaves), site.reduce, weight, site.split))
         value, weight = jax.tree.map(lambda x: _as_array(x, site.key), (entry.value, entry.weight))
         return Record(replace(label, split=entry.split), value, weight)
@@ -146,6 +148,6 @@ def _record_at(site: Site, leaves: Sequence[Any], label: Label) -> Record:
 
 
 def _as_array(value: Any, key: str) -> jax.Array:
-    if isinstance(value, int) and abs(value) > jnp.iinfo(jnp.result_type(int)).max:
+    if isinstance(value, int) and abs(value) > np.iinfo(jnp.result_type(int)).max:
         value = float(value)  # such as a count of operations
     return jnp.asarray(for_device(value, key))

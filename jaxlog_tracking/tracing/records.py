@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxlog_tracking.buffers.entries import Entry
-from jaxlog_tracking.buffers.partial import Partial, collapse, merge
-from jaxlog_tracking.buffers.summary import partials_of
+from jaxlog_tracking.buffers.partial import Partial, collapse, measure, merge
 from jaxlog_tracking.errors import JaxLogError
 from jaxlog_tracking.tracing.compat import varying_axes
-from jaxlog_tracking.tree.log import Reduce
+from jaxlog_tracking.tree.log import Reduce, reducers_in
+
+# Layers of one shape then share a trace.
+_merge = jax.jit(merge)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Label:
     split: int | None = None
     owner: Owner | None = None
     scopes: tuple[str, ...] = ()
+    replicas: int | None = None  # the size of an outermost `vmap` whose lanes are runs of their own
+    is_mapped: bool = False
+    is_gradient: bool = False
     backward: bool = False  # it runs in a backward pass
     problem: JaxLogError | None = None  # raised once the full key is known to be wanted
 
@@ -58,7 +63,7 @@ class Record:
     """Holds a raw `value` and `weight`, or else `partials`.
 
     The key axes of the partials are: `lanes` axes from `vmap` that are yet to be merged, one for each of
-    the owner's stacks, and one for the split.
+    the owner's stacks, one for the replicas if it is `per_replica`, and one for the split.
     """
 
     label: Label = field(metadata={"static": True})
@@ -66,6 +71,7 @@ class Record:
     weight: Any = None
     partials: dict[str, Partial] = field(default_factory=dict)
     lanes: int = field(default=0, metadata={"static": True})
+    per_replica: bool = field(default=False, metadata={"static": True})
 
     def relabelled(self, **changes: Any) -> "Record":
         return replace(self, label=replace(self.label, **changes))
@@ -75,15 +81,42 @@ class Record:
         return self if owner is None else self.relabelled(owner=owner.moved(new_position))
 
     def measured(self) -> "Record":
-        """With partials in place of a raw value, and no lanes."""
+        """With partials in place of a raw value, and no lanes.
+
+        The outermost axis so far is kept if it may be that of the replicas. A further `vmap` merges it.
+        """
+        label, per_replica = self.label, self.has_replica_axis
+        if self.value is not None:
+            keep = (0,) * per_replica + (() if label.split is None else (label.split,))
+            partials = {
+                name: measure(self.value, name, self.weight, keep) for name in reducers_in(label.reduce)
+            }
+        elif self.lanes:
+            partials = {name: self._without_lanes(partial) for name, partial in self.partials.items()}
+        else:
+            return self
+        label = replace(label, split=None if label.split is None else 0, is_mapped=False)
+        return Record(label, partials=partials, per_replica=per_replica)
+
+    def _without_lanes(self, partial: Partial) -> Partial:
+        after_stacks = self.lanes + len(self.layers)
+        if self.per_replica:
+            partial = collapse(partial.map(lambda array: jnp.moveaxis(array, after_stacks, 0)))
+        if self.has_replica_axis:
+            return collapse(
+                partial.map(lambda array: jnp.moveaxis(array, 0, after_stacks - 1)), self.lanes - 1
+            )
+        return collapse(partial, self.lanes)
+
+    @property
+    def has_replica_axis(self) -> bool:
         label = self.label
-        if self.value is None:
-            partials = {name: collapse(partial, self.lanes) for name, partial in self.partials.items()}
-            return Record(label, partials=partials)
-        partials = partials_of(
-            Entry(label.name, label.site, self.value, label.reduce, self.weight, label.split)
-        )
-        return Record(label if label.split is None else replace(label, split=0), partials=partials)
+        if self.value is not None:
+            # Outside a `vmap` it is the value's own first axis, and it would be unclear how `split` counts.
+            return self.value.shape[:1] == (label.replicas,) and (label.is_mapped or label.split is None)
+        if self.lanes:
+            return any(partial.shape[0] == label.replicas for partial in self.partials.values())
+        return self.per_replica
 
     def map(self, fn: Callable[[Partial], Partial]) -> "Record":
         record = self.measured()
@@ -94,7 +127,15 @@ class Record:
         return self.map(lambda partial: partial.only(keep))
 
     def merged(self, other: "Record") -> "Record":
-        return self.map(lambda partial: merge(partial, other.partials[partial.reducer]))
+        return self.map(lambda partial: _merge(partial, other.partials[partial.reducer]))
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The length of each of the owner's stacks."""
+        count = len(self.label.owner.stacks) if self.label.owner else 0
+        shapes = (partial.shape[self.lanes :][:count] for partial in self.partials.values())
+        # A record with a problem has no partials, and one key is enough to raise it.
+        return next(shapes, (1,) * count)
 
     @property
     def varying_axes(self) -> frozenset[Any]:
@@ -105,7 +146,8 @@ def tallied(records: Iterable[Record]) -> list[Record]:
     """The records measured, and those that only differ in their numbers merged."""
     groups: dict[Any, Record] = {}
     for record in map(Record.measured, records):
-        kind = record.label, record.varying_axes, tuple(partial.shape for partial in record.partials.values())
+        shapes = tuple(partial.shape for partial in record.partials.values())
+        kind = record.label, record.per_replica, record.varying_axes, shapes
         groups[kind] = groups[kind].merged(record) if kind in groups else record
     return list(groups.values())
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlog_tracking.tracing.context import collecting
+from jaxlog_tracking.tracing.context import Collector, collecting
 from jaxlog_tracking.tracing.interpreter import evaluate
 from jaxlog_tracking.tracing.records import Record
 
@@ -18,7 +18,7 @@ def is_traceable(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) or (isinstance(leaf, np.generic) and is_traceable(np.asarray(leaf)))
 
 
-def run_collecting(fn: Callable[..., Any], *args: Any) -> tuple[Any, list[Record]]:
+def run_collecting(fn: Callable[..., Any], *args: Any, replicas: int | None) -> tuple[Any, list[Record]]:
     """`fn(*args)` and its records, whose positions count the leaves of `args`.
 
     Leaves that are no arrays reach `fn` as they are, and so do the leaves of its result that were not traced.
@@ -29,15 +29,14 @@ def run_collecting(fn: Callable[..., Any], *args: Any) -> tuple[Any, list[Record
 
     def of_arrays(*arrays: Any) -> list[Any]:
         traced = dict(zip(inputs, arrays, strict=True))
-        result = fn(
-            *structure.unflatten([traced.get(position, leaf) for position, leaf in enumerate(leaves)])
-        )
+        given = [traced.get(position, leaf) for position, leaf in enumerate(leaves)]
+        result = fn(*jax.tree.unflatten(structure, given))
         parts, shape = jax.tree.flatten(result)
         returned[:] = shape, [None if _is_tracer(part) else part for part in parts]
         return list(filter(_is_tracer, parts))
 
     arrays = [leaves[position] for position in inputs]
-    with collecting():
+    with collecting(Collector(replicas)):
         jaxpr = jax.make_jaxpr(of_arrays)(*arrays)
     outputs, records = evaluate(jaxpr, arrays)
     shape, parts = returned

@@ -7,7 +7,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -52,8 +52,11 @@ def _transpose(cotangent: Any, value: Any, weight: Any, *arrays: Any, label: Lab
 
 
 def _batch(axis_data: Any, operands: Sequence[Any], dims: Sequence[Any], *, label: Label, role: Role) -> Any:
+    if dims[0] is None and dims[1] is None:
+        # Repeating it, as a marker does, would make the function's own results differ between lanes.
+        return tap_p.bind(*operands, label=label, role=role), None
     value = lanes_first(operands[0], dims[0], axis_data)
-    weight = weight_in_lanes(jax.numpy.asarray(operands[1]), dims[1], value, axis_data)
+    weight = weight_in_lanes(jnp.asarray(operands[1]), dims[1], value, axis_data)
     return tap_p.bind(value, weight, *operands[2:], label=label_in_lanes(label), role=role), 0
 
 
