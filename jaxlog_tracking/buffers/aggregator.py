@@ -65,10 +65,9 @@ class MetricAggregator:
             self._hand_over()
 
     def _hand_over(self) -> None:
-        for lane in self._full:
-            self._totals.add(lane)
-        self._full = self._window.lanes
-        self._window.clear()
+        while self._full:
+            self._totals.add(self._full.pop(0))
+        self._window.hand_over(self._full.extend, self._window.lanes)
 
     def pop(self, to_cpu: bool = True) -> Any:
         """Wait for the tree of means, and clear. It holds Python floats, or JAX scalars if not `to_cpu`."""

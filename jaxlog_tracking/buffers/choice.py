@@ -76,7 +76,7 @@ def _is_scalar(leaf: Any) -> bool:
 
 def entry_of(site: Site, leaves: Sequence[Any], replicas: int | None = None) -> Entry:
     """While tracing: the entry for a site."""
-    weight = None if site.weight is None else leaves[site.weight]
+    weight = site.weight_in(leaves)
     if site.summary is not None:
         position, format = site.summary
         reducer = str(site.reduce)

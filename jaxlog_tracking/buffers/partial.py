@@ -121,5 +121,6 @@ def merge(a: Partial, b: Partial) -> Partial:
         else:
             continue
         same_integers = pair[0].dtype == pair[1].dtype and not is_float(pair[0])
-        stacked[name] = xp.stack(pair if same_integers else [array.astype(floats) for array in pair])
+        # Not `stack`, which fails under a vmap over an explicit mesh axis.
+        stacked[name] = xp.concatenate([(x if same_integers else x.astype(floats))[None] for x in pair])
     return collapse(Partial(stacked, a.reducer))

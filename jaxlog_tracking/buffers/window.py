@@ -1,8 +1,9 @@
 """The training thread's side of a window: which calls' rows lie on which tapes. Nothing here waits."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -15,6 +16,8 @@ from jaxlog_tracking.errors import JaxLogValueError
 # A step that fails on the device takes every later tape with it. Earlier tapes are kept to fall back on,
 # as densely as this many words allow.
 _FALLBACK_WORDS = 2**21
+
+Parcel = TypeVar("Parcel")
 
 
 class Call(NamedTuple):
@@ -117,9 +120,10 @@ class Window:
         self._open[tape] = lane
         return lane
 
-    def clear(self) -> None:
-        """Forget the lanes, once they have been handed over."""
+    def hand_over(self, put: Callable[[Parcel], object], parcel: Parcel) -> None:
+        """Forget the lanes and `put(parcel)`. If `put` is built in, a Ctrl-C cannot come between the two."""
         self.lanes, self._open, self.crowded = [], {}, False
+        put(parcel)
 
     def add_fetched(self, words: Array, layout: Layout, steps: range) -> None:
         """Note rows that are on the host already, one for each step, with the axes (replica, word)."""

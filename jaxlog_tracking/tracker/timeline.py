@@ -108,6 +108,4 @@ class Timeline:
         self._window_start, self._mid_step = self.count, False
 
     def _hand_over(self, window: Window, job: Callable[..., Any]) -> None:
-        lanes = window.lanes
-        self._worker.submit(functools.partial(job, lanes), sum(lane.words_held() for lane in lanes))
-        window.clear()
+        self._worker.submit(job, window)

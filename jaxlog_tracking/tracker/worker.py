@@ -1,9 +1,12 @@
 """The tracker's one background thread. Jobs run in order, and one that fails does not stop the rest."""
 
+import functools
 import queue
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
+
+from jaxlog_tracking.buffers.window import Lane, Window
 
 # If the thread falls this far behind, callers wait for it: memory stays bounded, and no row is dropped.
 _MOST_WORDS = 2**26
@@ -26,10 +29,11 @@ class Worker:
     def start(self) -> None:
         self._thread.start()
 
-    def submit(self, run: Callable[[], object], words: int = 0) -> None:
-        """Queue a job that holds so many words of memory."""
+    def submit(self, run: Callable[[list[Lane]], object], window: Window) -> None:
+        """Take the window's lanes from it, and queue `run(lanes)`."""
+        words = sum(lane.words_held() for lane in window.lanes)
+        window.hand_over(self._jobs.put, _Job(functools.partial(run, window.lanes), words, None))
         self._words_given += words
-        self._jobs.put(_Job(run, words, None))
 
     def mark(self) -> threading.Event:
         """An event that is set once all jobs so far are done."""

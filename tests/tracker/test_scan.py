@@ -1,0 +1,149 @@
+import threading
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import io_callback
+
+from jaxlog_tracking import Backend, JaxLogError, JaxLogTracker, JaxLogWarning, Log, collect, record
+from jaxlog_tracking.tracker.timeline import Timeline
+from tests.tracker.helpers import compilations, rows
+
+
+def body(carry, x):
+    total = carry["total"].data + x.sum()
+    record("x", x, ("mean", "std", "last"), weight=x > 0)
+    return {"total": Log(total, "max")}, {"n": Log(x > 0, "sum", split=0), "y": 2 * x}
+
+
+INIT = {"total": Log(jnp.float32(0), "max")}
+XS = np.random.default_rng(0).normal(size=(3, 7, 2)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def rows_of_a_python_loop(tmp_path_factory):
+    carry, step = INIT, jax.jit(collect(body))
+    with JaxLogTracker(dir=tmp_path_factory.mktemp("loop"), every=5, exclude="y") as tracker:
+        for x in XS.reshape(-1, 2):
+            (carry, y), logs = step(carry, x)
+            tracker.log((carry, y, logs))
+    return {step: pytest.approx(row, abs=1e-6) for step, row in rows(tracker).items()}
+
+
+@pytest.mark.parametrize(("transform", "unroll"), [(lambda f: f, 1), (jax.jit, 1), (jax.jit, 3)])
+def test_rows_equal_the_python_loops_over_repeated_calls(rows_of_a_python_loop, transform, unroll):
+    tracker, carry = JaxLogTracker(every=5), INIT
+    loop = transform(lambda carry, xs: tracker.scan(body, carry, xs, unroll=unroll))
+    with compilations() as compiled:
+        for xs in XS:
+            carry, ys = loop(carry, xs)
+    assert (len(compiled), tracker.step, ys["n"]) == (1, 21, None)
+    np.testing.assert_array_equal(ys["y"], 2 * XS[-1])
+    assert rows(tracker) == rows_of_a_python_loop
+
+
+def count(n, _):
+    return n + 1, {"n": Log(n + 1, ("min", "max"))}
+
+
+def test_it_shares_windows_with_log_and_with_other_loops_in_one_program():
+    def two_loops_twice(n):
+        return jax.lax.fori_loop(
+            0, 2, lambda _, n: tracker.scan(count, tracker.scan(count, n, length=2)[0], length=1)[0], n
+        )
+
+    with JaxLogTracker(every=4) as tracker:
+        tracker.log(count(0, None)[1])
+        jax.jit(two_loops_twice)(1)
+        tracker.log(count(7, None)[1])
+        tracker.scan(count, 0, length=0)
+    assert rows(tracker) == {4: {"n/min": 1, "n/max": 4}, 8: {"n/min": 5, "n/max": 8}}
+
+
+def test_rows_arrive_while_it_runs_by_one_host_call_per_window(monkeypatch):
+    arrived, seen, calls = threading.Event(), [], []
+    add_fetched = Timeline.add_fetched
+    monkeypatch.setattr(Timeline, "add_fetched", lambda *args: calls.append(1) or add_fetched(*args))
+
+    class Listener(Backend):
+        def write(self, row):
+            arrived.set()
+
+    def waits_at_step_15(n, _):
+        def wait():
+            io_callback(lambda: seen.append(arrived.wait(60)), None, ordered=True)
+
+        jax.lax.cond(n == 15, wait, lambda: None)
+        return count(n, None)
+
+    with JaxLogTracker(Listener(), every=10) as tracker:
+        tracker.scan(waits_at_step_15, 0, length=30)
+    assert (seen, len(calls)) == ([True], 3)
+
+
+def test_a_million_iterations_need_no_more_memory_than_ten_thousand():
+    def memory(length):
+        loop = jax.jit(lambda: tracker.scan(count, 0, length=length)[0]).lower().compile()
+        return loop, loop.memory_analysis().temp_size_in_bytes
+
+    with JaxLogTracker(every=500_000) as tracker:
+        loop, size = memory(10**6)
+        assert size == memory(10**4)[1]
+        loop()
+    assert rows(tracker) == {
+        500_000: {"n/min": 1, "n/max": 500_000},
+        10**6: {"n/min": 500_001, "n/max": 10**6},
+    }
+
+
+def test_a_wide_row_over_a_long_window():
+    with JaxLogTracker(every=1000) as tracker:
+        tracker.scan(lambda c, x: (c, Log(x * jnp.arange(2000), "sum", split=0)), None, jnp.ones(2000, int))
+    assert [row["value/1999"] for row in rows(tracker).values()] == [1_999_000] * 2
+
+
+def test_a_model_in_the_carry_and_a_weakly_typed_start():
+    class Scale(eqx.Module):
+        w: jax.Array
+        activation: object
+
+    def step(carry, x):
+        model, total = carry
+        return (model, record("total", total, "sum", at=model) + model.activation(model.w * x)), None
+
+    with JaxLogTracker() as tracker:
+        (model, total), _ = tracker.scan(step, (Scale(jnp.float32(0.5), jnp.abs), 0), jnp.ones(3))
+    assert (model.activation, total) == (jnp.abs, 1.5)
+    assert rows(tracker) == {3: {"total": 1.5}}
+
+
+def test_under_grad_each_step_counts_once():
+    def final(x):
+        return tracker.scan(lambda x, _: (record("x", x, "sum") * 2, None), x, length=3)[0]
+
+    with JaxLogTracker(every=2) as tracker:
+        assert jax.grad(final)(1.0) == 8
+    assert rows(tracker) == {2: {"x": 3}, 3: {"x": 4}}
+
+
+def test_none_counts_the_steps():
+    with JaxLogTracker("none") as tracker:
+        loop = jax.jit(lambda: tracker.scan(count, 0, length=7))
+        assert loop() == loop() == (7, {"n": None})
+        assert tracker.step == 14
+
+
+def test_mistakes():
+    with JaxLogTracker() as tracker:
+        with pytest.warns(JaxLogWarning, match="tracker.scan found nothing to log"):
+            tracker.scan(lambda c, x: (c, x), 0, length=2)
+        with pytest.raises(JaxLogError, match=r"must return \(carry, y\)"):
+            tracker.scan(lambda c, x: c, 0, length=2)
+        with pytest.raises(JaxLogError, match="cannot run in a phase"), tracker.phase("eval"):
+            tracker.scan(count, 0, length=2)
+        for transform in (jax.vmap, lambda f: jax.vmap(jax.jit(f))):
+            with pytest.raises(JaxLogError, match="replicas=N"):
+                transform(lambda n: tracker.scan(count, n, length=2))(jnp.arange(3))
+    assert rows(tracker) == {2: {}}
