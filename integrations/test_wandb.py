@@ -126,6 +126,13 @@ def test_offline_segments_share_an_id_and_upload_as_one_run(server):
         assert not list(Path("run/wandb").glob("offline-run-*"))
 
 
+def test_sync_uploads_an_offline_run(server):
+    with Driver(WandbBackend(mode="offline")) as run:
+        write(run, [1, 2])
+    assert not cli.main(["sync", "run", "--to", "wandb"])
+    assert server.run.series("x") == halves([1, 2])
+
+
 def test_429_500_and_an_outage_lose_nothing(server):
     server.stream_faults.extend([429, 500])
     with Driver(WandbBackend()) as run:

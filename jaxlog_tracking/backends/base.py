@@ -76,6 +76,8 @@ class Backend(abc.ABC):
 
     # Whether `start` itself sends the rows that an earlier, killed process left undelivered.
     _fills_gaps = False
+    # Whether its rows have yet to leave this machine when it closes, so that `jaxlog sync` should send them.
+    _stays_local = False
     # Whether the replicas' copies share nothing, and are too slow to finish one after another.
     _thread_per_replica = False
 

@@ -153,6 +153,6 @@ def _delivered(mirror: Mirror, before: float, last_step: int | None) -> float:
     """The step up to which a mirror is known to hold every row."""
     resume_step = mirror.run.resume_step
     had_all = resume_step is None or before >= resume_step or mirror.backend._fills_gaps
-    if mirror.closed and had_all and last_step is not None:
+    if mirror.closed and had_all and not mirror.backend._stays_local and last_step is not None:
         return min(last_step, mirror.missed_from - 1)
     return min(before, mirror.least_step - 1)

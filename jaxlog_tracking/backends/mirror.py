@@ -51,7 +51,8 @@ class Mirror:
                     self.miss(min(row.step, self._least_late_step), "was too slow for close_timeout")
                     return False
                 with self.guard("write", row.step):
-                    self.backend.write(row)
+                    # The other mirrors and the folder's backlog hold the same values.
+                    self.backend.write(Row(row.step, row.wall_time, dict(row.values)))
         except Exception as error:
             self.miss(self.least_step, f"could not catch up from the run folder ({error})")
         return rows is not None

@@ -35,6 +35,7 @@ class TensorBoardBackend(Backend):
     """
 
     _fills_gaps = True
+    _wrong_from: float = math.inf  # The least step for which a key came again, or came late.
 
     def start(self, run: RunInfo) -> None:
         self._check_setup()

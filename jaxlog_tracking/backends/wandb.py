@@ -18,6 +18,8 @@ from jaxlog_tracking.rows import Row
 from jaxlog_tracking.runs.format import METRICS_FILE
 from jaxlog_tracking.runs.stored import merged_rows
 
+# wandb gives these the same class as a refusal.
+_PASSING_ERROR = re.compile("timed out|deadline exceeded|while retrying|giving up|is in use", re.IGNORECASE)
 # wandb.init changes state that all runs share.
 _init_lock = threading.Lock()
 
@@ -68,7 +70,8 @@ class WandbBackend(Backend):
         run.save_ids(
             {"id": self.run.id, "entity": self.run.entity or None, "project": self.run.project or None}
         )
-        self._fills_gaps = self._adopted is None and not (self.run.offline or self.run.disabled)
+        self._stays_local = self.run.offline or self.run.disabled
+        self._fills_gaps = self._adopted is None and not self._stays_local
         if self._fills_gaps:
             self._fill_gap(run)
 
@@ -123,7 +126,7 @@ class WandbBackend(Backend):
         # Saved first, so that `jaxlog sync` and a resumed run find the same run whatever happens next.
         run.save_ids({**run.ids, "id": options["id"]})
         options["settings"] = self._settings(run)
-        if not is_offline(self.options):
+        if options["id"] != self._new_id and not is_offline(self.options):
             options.setdefault("resume", "allow")
         try:
             with _init_lock:
@@ -135,9 +138,7 @@ class WandbBackend(Backend):
                 # wandb's service would keep the id of a failed attempt "in use" for good.
                 with contextlib.suppress(Exception):
                     self._wandb.setup().assert_service().inform_finish(options["id"])
-            if re.search(
-                "timed out|deadline exceeded|while retrying|giving up|is in use", str(error).lower()
-            ):
+            if _PASSING_ERROR.search(str(error)):
                 raise UnreachableError(f"W&B did not answer: {error}") from error
             raise
 
@@ -149,14 +150,16 @@ class WandbBackend(Backend):
             "finish_timeout_raises": True,
             "init_timeout": min(max(patience, 3), 20),
         }
-        if run.replica:
+        if run.replica:  # One copy of the process's output and system charts is enough.
             settings.update(console="off", x_disable_stats=True, silent=True)
         return settings | given_settings(self.options)
 
     def _fill_gap(self, run: RunInfo) -> None:
         """Send the kept rows that the server lacks. It holds those up to the last one in its summary."""
         summary = self.run.summary if self.run.resumed else {}
-        self._arrived_until = (summary.get(STEP_METRIC, -math.inf), summary.get("_timestamp", -math.inf))
+        step, wall_time = summary.get(STEP_METRIC), summary.get("_timestamp")
+        if isinstance(step, int | float) and isinstance(wall_time, int | float):
+            self._arrived_until = (step, wall_time)
         if not run.live:
             return
         if run.resume_step is not None and (run.dir / METRICS_FILE).exists():

@@ -61,6 +61,7 @@ def find_progress(folder: Path, start_step: int | None) -> Progress:
 
 def rewind(folder: Path, start_step: int | None, *, killed: bool) -> None:
     """Cut off torn lines, and move the rows after the count `start_step` to a new backup."""
+    _remove_drafts(folder)
     if (folder / fmt.UNMERGED_FILE).exists():
         os.replace(folder / fmt.UNMERGED_FILE, folder / fmt.METRICS_FILE)
     if not (folder / fmt.METRICS_FILE).exists():
@@ -77,6 +78,7 @@ def rewind(folder: Path, start_step: int | None, *, killed: bool) -> None:
 
 def remove_run(folder: Path) -> None:
     """Remove the run's own files, and leave whatever else the user keeps in the folder."""
+    _remove_drafts(folder)
     with contextlib.suppress(JaxLogError):
         if run_id := fmt.read_manifest(folder).backends.get("wandb", {}).get("id"):
             for segment in (folder / fmt.WANDB_DIR).glob(f"*run-*-{glob.escape(run_id)}*"):
@@ -94,6 +96,13 @@ def remove_run(folder: Path) -> None:
     for name in (fmt.MEDIA_DIR, fmt.TENSORBOARD_DIR, fmt.BACKUP_DIR):
         with contextlib.suppress(OSError):
             (folder / name).rmdir()
+
+
+def _remove_drafts(folder: Path) -> None:
+    """A kill leaves behind the file that was about to replace another."""
+    for name in (fmt.METRICS_FILE, fmt.MEDIA_FILE, fmt.MANIFEST_FILE):
+        for draft in folder.glob(f".*{name}*.tmp"):
+            draft.unlink()
 
 
 def _end_last_line(path: Path, killed: bool) -> None:

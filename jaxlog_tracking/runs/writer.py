@@ -104,6 +104,9 @@ class RunWriter:
     def _save_row(self, unsaved: _Unsaved) -> None:
         row, numbers, media, _ = unsaved
         if not self._key_set.issuperset(numbers):
+            # The header gives back a key that UTF-8 cannot hold in another spelling.
+            numbers = {fmt.encode(key).decode(): number for key, number in numbers.items()}
+        if not self._key_set.issuperset(numbers):
             keys = table.sort_keys(self._key_set.union(numbers))
             table.copy_table(self._path, self._path, keys)
             self._keys, self._key_set = keys, set(keys)
@@ -118,7 +121,7 @@ class RunWriter:
 
         The two are apart because a mirror that is catching up reads the live table by line number.
         """
-        draft = self._path.with_name(f".{fmt.METRICS_FILE}.merged")
+        draft = self._path.with_name(f".{fmt.METRICS_FILE}.merged.tmp")
         mixes_counts = False
         with fmt.replacing(draft) as file, table.open_table(self._path) as live:
             file.write(table.header_line(live.keys))

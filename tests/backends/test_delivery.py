@@ -87,6 +87,17 @@ def test_bad_mirror_stops_nothing_and_is_reported_once(where, kind):
     assert (good.ends, delivered(run, good)) == ([False], 5)
 
 
+def test_mirror_that_changes_its_row_changes_no_other():
+    class Greedy(Recorder):
+        def write(self, row):
+            row.values.clear()
+
+    good = Recorder()
+    with Driver(Greedy(), good) as run:
+        row = run.write(1, x=1)
+    assert row.values == good.rows[0].values == {"x": 1}
+
+
 def test_mirror_goes_on_after_a_row_that_it_refused():
     class Picky(Recorder):
         def write(self, row):
@@ -140,7 +151,10 @@ def test_mirror_that_falls_behind_catches_up_from_the_folder(monkeypatch, resume
             rows.append(run.write(count - int(rng.integers(3)), values))
     assert (backend.rows, run.notices) == (rows, [])
     assert all(type(row.values["n"]) is int for row in backend.rows)
-    assert sum(got is not sent for got, sent in zip(backend.rows, rows, strict=True)) > 250
+    # A row that was read back holds other float objects.
+    assert (
+        sum(got.wall_time is not sent.wall_time for got, sent in zip(backend.rows, rows, strict=True)) > 250
+    )
 
 
 def test_memory_is_bounded_while_a_mirror_hangs(monkeypatch):

@@ -60,6 +60,7 @@ def test_seeded_kills_lose_no_row_and_show_no_torn_value():
         with Driver(dir=folder, resume=True, start_step=last_step) as resumed:
             resumed.write(last_step + 1, x=-1.0)
         assert list(read_run(folder).series("x")[1]) == [*values[:last_step], -1]
+        assert not list(folder.glob("*.tmp"))
     assert killed_while_replacing, "no kill fell while the header was being widened"
 
 

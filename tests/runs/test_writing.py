@@ -69,6 +69,13 @@ def test_keys_stay_text_and_read_back_as_they_were():
     assert {key: list(stored.series(key)[1]) for key in values} == {key: [x, x] for key, x in values.items()}
 
 
+def test_key_that_utf8_cannot_hold_keeps_its_column():
+    for step in (1, 2):
+        with Driver(resume=True) as run:
+            run.write(step, {"a\udc80": step, f"k{step}": 0})
+    assert [line[:2] for line in cells()] == [["step", "a\\udc80"], ["1", "1"], ["2", "2"]]
+
+
 def test_escaping_is_reversible():
     rng = random.Random(0)
     keys = {"".join(rng.choices("'= a-\t", k=rng.randrange(5))) for _ in range(3000)}
