@@ -1,66 +1,70 @@
-"""The `"histogram"` reducer: fixed memory, and no range to choose beforehand.
-
-Bins are a power of two wide and start at a multiple of their width. A wider grid therefore holds each bin of
-a narrower one whole, and merging moves counts without splitting any.
-"""
+"""The `"histogram"` reducer: fixed memory, and no range to choose beforehand."""
 
 import math
 
 import numpy as np
 
-from jaxlog_tracking.buffers.arrays import Array, Axes, is_float, namespace, power_of_two_below
+from jaxlog_tracking.buffers.arrays import Array, Axes, is_float, namespace
 from jaxlog_tracking.buffers.operands import Elements, Fields, Stack, extreme
 from jaxlog_tracking.buffers.reducers import Reducer
 from jaxlog_tracking.rows import Histogram, Value
+from jaxlog_tracking.tree.bins import BINS, bin_width
 
-# The values span at least half of these, so a bin is under 1% of their range.
-BINS = 256
+# Floats added one by one drift, so many weights are summed in up to this many lanes first.
+_MAX_LANES = 256
+_ELEMENTS_PER_LANE = 1024
 
 
 class HistogramReducer(Reducer):
-    """`counts` has one slot more than there are bins, for the values that are not finite."""
+    """`counts` has one slot more than there are bins, for the values that are not finite.
+
+    It holds floats, which round. Where the weights are whole numbers, `wrapped` holds the same counts exactly
+    but modulo 2**32, and the two together give them in full.
+    """
 
     def measure(self, elements: Elements) -> Fields:
-        xp, floats, weight = elements.xp, elements.floats, elements.given_weight
-        finite = xp.isfinite(floats)
+        xp, raw, weight, axes = elements.xp, elements.raw, elements.given_weight, elements.axes
+        dtype = elements.floats.dtype
+        values = elements.floats if is_float(raw) else raw
+        finite = xp.isfinite(elements.floats)
         counted = finite if elements.counted is None else finite & elements.counted
-        grid = _grid(elements.raw, elements.raw, counted, elements.axes, floats.dtype)
-        bins = xp.floor(floats / elements.spread(grid["width"])) - elements.spread(grid["start"])
-        if weight is None or weight.dtype == bool:
-            # A float32 count would stop growing at 2**24.
-            amounts = xp.ones(floats.shape, np.uint32) if weight is None else weight.astype(np.uint32)
-        else:
-            amounts = elements.weights
-        return grid | {"counts": _count(bins, finite, amounts, elements.axes)}
+        grid = _grid(values, values, counted, axes, dtype)
+        slots = _slots(values, finite, elements.spread(grid["min"]), elements.spread(grid["width"]))
+        if weight is not None and is_float(weight):
+            return grid | {"counts": _count(slots, elements.weights, axes)}
+        amounts = xp.ones(raw.shape, np.uint32) if weight is None else weight.astype(np.uint32)
+        wrapped = _count(slots, amounts, axes)
+        at_most_one = weight is None or weight.dtype == bool
+        counts = wrapped.astype(dtype) if at_most_one else _count(slots, elements.weights, axes)
+        return grid | {"counts": counts, "wrapped": wrapped}
 
     def combine(self, stack: Stack) -> Fields:
         xp, parts = stack.xp, stack.fields
-        counts, dtype = parts["counts"], parts["width"].dtype
         counted = stack.counted & (parts["width"] > 0)
-        grid = _grid(parts["min"], parts["max"], counted, (0,), dtype, parts["width"].max(0))
-        slots = xp.broadcast_to(xp.arange(BINS + 1, dtype=dtype), counts.shape)
-        ratio = parts["width"] / xp.where(grid["width"] > 0, grid["width"], 1)[None]
-        bins = (
-            xp.floor((parts["start"][..., None] + slots) * ratio[..., None]) - grid["start"][None, ..., None]
-        )
-        return grid | {"counts": _count(bins, slots < BINS, counts, (0, counts.ndim - 1))}
+        grid = _grid(parts["min"], parts["max"], counted, (0,), parts["width"].dtype, parts["width"].max(0))
+        left_edges = _left_edges(parts["min"], parts["width"])
+        is_bin = xp.broadcast_to(xp.arange(BINS + 1) < BINS, left_edges.shape)
+        slots = _slots(left_edges, is_bin, grid["min"][None, ..., None], grid["width"][None, ..., None])
+        axes = 0, slots.ndim - 1
+        return grid | {
+            name: _count(slots, parts[name], axes) for name in ("counts", "wrapped") if name in parts
+        }
 
     def value(self, fields: Fields) -> Fields:
-        xp, width = namespace(fields["width"]), fields["width"]
-        counts = fields["counts"].astype(width.dtype)
-        slots = xp.broadcast_to(xp.arange(BINS + 1, dtype=width.dtype), counts.shape)
-        edges = (fields["start"][..., None] + slots) * width[..., None]
-        low, high = (fields[name].astype(width.dtype)[..., None] for name in ("min", "max"))
-        return {"edges": xp.clip(edges, low, high), "counts": counts[..., :BINS]}
+        width = fields["width"]
+        low, high = (fields[name].astype(width.dtype) for name in ("min", "max"))
+        edges = namespace(width).minimum(_left_edges(low, width), high[..., None])
+        return {"edges": edges, "counts": fields["counts"][..., :BINS]}
 
     def finish(self, fields: Fields, seconds: float) -> list[Value]:
-        shown = self.value(fields)
-        return [
-            _trimmed(edges, counts, nonfinite)
-            for edges, counts, nonfinite in zip(
-                shown["edges"], shown["counts"], fields["counts"][:, BINS].tolist(), strict=True
-            )
-        ]
+        counts = fields["counts"]
+        if "wrapped" in fields:
+            exact = fields["wrapped"] + np.round((counts - fields["wrapped"]) / 2**32) * 2**32
+            counts = np.where(counts < 2**48, exact, counts)
+        # A Histogram has no way to show what negative or non-finite weights add up to.
+        counts = np.nan_to_num(counts, posinf=0).clip(0)
+        edges = self.value(fields)["edges"]
+        return [_trimmed(own_edges, own) for own_edges, own in zip(edges, counts, strict=True)]
 
 
 def _grid(
@@ -70,43 +74,64 @@ def _grid(
     xp = namespace(lows)
     found = xp.any(counted, axes)
     zero = np.zeros((), lows.dtype)
-    lowest = xp.where(found, extreme("min", lows, counted, axes), zero)
-    highest = xp.where(found, extreme("max", highs, counted, axes), zero)
-    low, high = lowest.astype(dtype), highest.astype(dtype)
-    # Halved first, as the range of finite floats need not be finite.
-    needed = (high / 2 - low / 2) * (2 / (BINS - 2))
-    # In narrower bins than these, a bin's number would not be an exact float.
-    resolution = xp.maximum(xp.abs(low), xp.abs(high)) * (2 * float(np.finfo(dtype).eps))
-    width = xp.maximum(2 * _power_of_two(xp.maximum(needed, resolution)), at_least)
-    return {"min": lowest, "max": highest, "width": xp.where(found, width, 0), "start": xp.floor(low / width)}
+    low = xp.where(found, extreme("min", lows, counted, axes), zero)
+    high = xp.where(found, extreme("max", highs, counted, axes), zero)
+    magnitude = xp.maximum(xp.abs(low.astype(dtype)), xp.abs(high.astype(dtype)))
+    if is_float(lows):
+        half_range = high / 2 - low / 2
+    else:
+        # Large integers that lie close together would be equal as floats.
+        half_range = (high // 2 - low // 2).astype(dtype) + (
+            (high % 2).astype(dtype) - (low % 2).astype(dtype)
+        ) / 2
+        magnitude = xp.minimum(magnitude, 1)
+    width = xp.maximum(bin_width(xp, half_range, magnitude), at_least)
+    return {"min": low, "max": high, "width": xp.where(found, width, 0)}
 
 
-def _power_of_two(x: Array) -> Array:
-    if x.dtype == np.float32:
-        return power_of_two_below(x)
-    xp = namespace(x)
-    return xp.ldexp(xp.ones_like(x), xp.frexp(xp.maximum(x, np.finfo(x.dtype).tiny))[1] - 1)
+def _slots(values: Array, finite: Array, low: Array, width: Array) -> Array:
+    """Each value's bin in the grid that starts at or below `low`."""
+    xp = namespace(values)
+    width = xp.where(width > 0, width, 1)
+    if is_float(values):
+        bins = xp.floor(values / width) - xp.floor(low / width)
+    else:
+        step = xp.maximum(width, 1).astype(values.dtype)
+        bins = (values // step - low // step).astype(width.dtype) / xp.minimum(width, 1)
+    return xp.where(finite, xp.clip(xp.nan_to_num(bins), 0, BINS - 1), BINS).astype(np.int32)
 
 
-def _count(bins: Array, finite: Array, amounts: Array, axes: Axes) -> Array:
+def _left_edges(low: Array, width: Array) -> Array:
+    """The least value that each slot can hold, on a new last axis. It is exact wherever a bin is in use."""
+    xp = namespace(width)
+    low, width = low[..., None], xp.where(width > 0, width, 1)[..., None]
+    slots = xp.broadcast_to(xp.arange(BINS + 1, dtype=width.dtype), (*width.shape[:-1], BINS + 1))
+    if is_float(low):
+        return xp.maximum((xp.floor(low / width) + slots) * width, low)
+    step = xp.maximum(width, 1).astype(low.dtype)
+    return xp.maximum((low // step + (slots * xp.minimum(width, 1)).astype(low.dtype)) * step, low)
+
+
+def _count(slots: Array, amounts: Array, axes: Axes) -> Array:
     """The sum of the amounts in each slot, for each index of the axes that stay."""
-    xp = namespace(bins)
-    slots = xp.where(finite, xp.clip(xp.nan_to_num(bins), 0, BINS - 1), BINS).astype(np.int32)
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(bins.shape))
-    size = math.prod(kept) * (BINS + 1)
+    xp = namespace(slots)
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(slots.shape))
+    shape = (*(size for axis, size in enumerate(slots.shape) if axis not in axes), BINS + 1)
+    size = math.prod(shape)
     slots = slots + xp.arange(0, size, BINS + 1, dtype=np.int32).reshape(kept)
     if xp is np:
-        counts = np.bincount(np.ravel(slots), np.ravel(amounts), size)
-        counts = counts if is_float(amounts) else counts.astype(np.int64)
-    else:
-        counts = xp.zeros(size, amounts.dtype).at[slots].add(amounts)
-    return counts.reshape(*(size for axis, size in enumerate(bins.shape) if axis not in axes), BINS + 1)
+        counts = np.bincount(np.ravel(slots), np.ravel(amounts), size).reshape(shape)
+        return counts if is_float(amounts) else counts.astype(np.int64)
+    summed = tuple(size if axis in axes else 1 for axis, size in enumerate(slots.shape))
+    lanes = min(1 + math.prod(summed) // _ELEMENTS_PER_LANE, _MAX_LANES) if is_float(amounts) else 1
+    lane = (xp.arange(math.prod(summed), dtype=np.int32) % lanes).reshape(summed) if lanes > 1 else 0
+    counts = xp.zeros(lanes * size, amounts.dtype).at[slots + lane * size].add(amounts)
+    return counts.reshape(lanes, *shape).sum(0, dtype=amounts.dtype)
 
 
-def _trimmed(edges: Array, counts: Array, nonfinite: float) -> Histogram:
+def _trimmed(edges: Array, counts: Array) -> Histogram:
     """Without the bins beyond the maximum. As in NumPy, the last bin includes its right edge."""
     used = max(1, int(np.searchsorted(edges, edges[-1])))
-    counts = np.append(counts[: used - 1], counts[used - 1 :].sum())
-    # A Histogram has no way to show what negative or non-finite weights add up to.
-    showable = np.nan_to_num(np.append(counts, nonfinite), posinf=0).clip(0)
-    return Histogram(edges[: used + 1], showable[:-1], showable[-1])
+    return Histogram(
+        edges[: used + 1], np.append(counts[: used - 1], counts[used - 1 : BINS].sum()), counts[BINS]
+    )

@@ -8,7 +8,6 @@ from jaxlog_tracking.tree.keys import entry_name
 # `fast` is no copy either: in `LookaheadParams` it is the model that trains.
 # `measurement(s)` is what the user's function returned to `optax.snapshot` or `optax.monitor`.
 _OPTAX_OWN_VALUES = re.compile(r".*_states?|fast|measurements?")
-_FLAX_BOXES = frozenset({"Variable", "AxisMetadata"})
 
 
 def _defined_in(node: object, package: str) -> bool:
@@ -20,16 +19,29 @@ def holds_copy(node: object, entry: object) -> bool:
     return _defined_in(node, "optax") and not _OPTAX_OWN_VALUES.fullmatch(entry_name(entry))
 
 
-def is_box(node: object) -> bool:
-    """Whether Flax has wrapped a value in `node`: an NNX variable, or Linen's partitioning metadata."""
+def _is_flax(node: object, *class_names: str) -> bool:
     return any(
-        cls.__name__ in _FLAX_BOXES and cls.__module__.startswith("flax.") for cls in type(node).__mro__
+        cls.__name__ in class_names and cls.__module__.startswith("flax.") for cls in type(node).__mro__
     )
 
 
-def child_name(node: object, entry: object) -> str:
+def is_box(node: object) -> bool:
+    """Whether Flax has wrapped a value in `node`: an NNX variable, or Linen's partitioning metadata."""
+    return _is_flax(node, "Variable", "AxisMetadata")
+
+
+def holds_sown(node: object, entry: object) -> bool:
+    """Whether this child of `node` is where Flax's `sow` puts values."""
+    return _is_flax(node, "Intermediate") or entry_name(entry) == "intermediates"
+
+
+def child_name(node: object, entry: object, sown: bool = False) -> str:
     """What this child of `node` adds to a key; empty if it adds nothing."""
     # Set by a state cell, and by the state of `watch_optimizer`.
     if getattr(type(node), "_adds_no_key", False) or is_box(node):
         return ""
-    return entry_name(entry)
+    name = entry_name(entry)
+    # `sow` keeps a tuple with an element for each call, and a module's captured output is named `__call__`.
+    if sown and (name == "__call__" or (type(node) is tuple and len(node) == 1)):
+        return ""
+    return name

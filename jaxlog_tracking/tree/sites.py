@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.tree.keys import ROOT_KEY, children, join
-from jaxlog_tracking.tree.libraries import child_name, holds_copy, is_box
+from jaxlog_tracking.tree.libraries import child_name, holds_copy, holds_sown, is_box
 from jaxlog_tracking.tree.log import Log, Reduce, SummaryLog
 from jaxlog_tracking.tree.packed_log import PackedLog
 from jaxlog_tracking.tree.values import converter_for
@@ -37,6 +37,7 @@ class Site:
     bare: bool = True  # outside any `Log`
     only_dicts_above: bool = field(default=False, compare=False)
     depth: int = field(default=0, compare=False)
+    sown: bool = field(default=False, compare=False)  # among Flax's intermediates
 
     def needs(self) -> list[int]:
         """The positions of all leaves that logging this value reads."""
@@ -120,10 +121,11 @@ class _Walk:
             for entry, child in pairs:
                 below = replace(
                     place,
-                    key=join(place.key, child_name(node, entry)),
+                    key=join(place.key, child_name(node, entry, place.sown)),
                     path=f"{place.path}{entry}",
                     only_dicts_above=place.only_dicts_above and isinstance(node, dict),
                     depth=place.depth + 1,
+                    sown=place.sown or holds_sown(node, entry),
                 )
                 if place.bare and holds_copy(node, entry):
                     self._visit_copy(child, below)

@@ -1,0 +1,74 @@
+"""`watch`: statistics of each array in a tree, keyed by the tree's structure."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlog_tracking.tree.keys import KeyClaims, join, split_axis
+from jaxlog_tracking.tree.log import Log, check_split
+from jaxlog_tracking.tree.sharding import with_automatic_sharding
+from jaxlog_tracking.tree.sites import flatten, survey
+from jaxlog_tracking.tree.statistics import STATISTICS, check_stats, measure, norm_of_norms
+
+
+def watch(
+    tree: Any, stats: str | Sequence[str] = ("norm",), *, split: int | None = None
+) -> dict[str, Log[Any]]:
+    """A flat `{key: Log}` with each statistic of each array in `tree`, and the `global_norm` of them all.
+
+    `None`, `Log` nodes, PRNG keys, empty arrays and leaves that are not arrays are skipped.
+
+    Args:
+        tree: Parameters, gradients, activations or any other pytree.
+        stats: Any of `"norm"`, `"rms"`, `"mean"`, `"std"`, `"max_abs"`, `"zero_fraction"`,
+            `"nonfinite_fraction"` and `"histogram"`.
+        split: The axis on which layers are stacked. Each index gets keys of its own. Scalars stay whole.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jaxlog_tracking import named_logs, watch
+        >>> logs = watch({"encoder": {"w": jnp.array([3.0, -4.0])}}, ("norm", "max_abs"))
+        >>> {key: float(value) for key, value in named_logs({"params": logs}).items()}
+        {'params/encoder/w/max_abs': 4.0, 'params/encoder/w/norm': 5.0, 'params/global_norm': 5.0}
+    """
+    stats, split = check_stats(stats), check_split(split)
+    logs: dict[str, Log[Any]] = {}
+    norms = []
+    for key, array in arrays_in(tree).items():
+        axis = split_axis(key, split, array.shape) if split is not None and array.ndim else None
+        found = with_automatic_sharding(functools.partial(measure, stats=stats, split=axis), array)
+        norms.append(found["norm"].data)
+        for name in stats:
+            data, weight = found[name]
+            logs[join(key, name)] = Log(
+                data, STATISTICS[name].reduce, weight=weight, split=None if axis is None else 0
+            )
+    logs["global_norm"] = Log(with_automatic_sharding(norm_of_norms, norms) if norms else None)
+    return logs
+
+
+def arrays_in(tree: Any) -> dict[str, Any]:
+    """The arrays of numbers in `tree` by key. An array at the root has the empty key."""
+    # Unlike the things handed to `tracker.log` together, parameters in a tuple need their indices.
+    tree, leaves, _ = flatten(list(tree) if type(tree) is tuple else tree)
+    claims, arrays = KeyClaims(), {}
+    for site in survey(tree).bare:
+        value = site.value(leaves)
+        if _holds_numbers(value):
+            claims.claim(site.key, site.path)
+            arrays[site.key if site.depth else ""] = value
+    return arrays
+
+
+def _holds_numbers(leaf: Any) -> bool:
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or not leaf.size:
+        return False
+    if leaf.dtype == np.uint32 and leaf.shape[-1:] == (2,):  # from `jax.random.PRNGKey`
+        return False
+    return any(
+        jnp.issubdtype(leaf.dtype, kind) for kind in (np.floating, np.complexfloating, np.integer, np.bool_)
+    )
