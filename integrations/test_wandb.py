@@ -126,10 +126,12 @@ def test_offline_segments_share_an_id_and_upload_as_one_run(server):
         assert not list(Path("run/wandb").glob("offline-run-*"))
 
 
-def test_sync_uploads_an_offline_run(server):
-    with Driver(WandbBackend(mode="offline")) as run:
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+def test_sync_uploads_a_run_that_stayed_on_this_machine(server, mode):
+    with Driver(WandbBackend(mode=mode, entity="mine"), project="p") as run:
         write(run, [1, 2])
     assert not cli.main(["sync", "run", "--to", "wandb"])
+    assert (server.run.fields["entity"], server.run.fields["project"]) == ("mine", "p")
     assert server.run.series("x") == halves([1, 2])
 
 

@@ -18,6 +18,7 @@ from jaxlog_tracking.rows import Row
 from jaxlog_tracking.runs.format import METRICS_FILE
 from jaxlog_tracking.runs.stored import merged_rows
 
+_ID_FIELDS = ("id", "entity", "project")
 # wandb gives these the same class as a refusal.
 _PASSING_ERROR = re.compile("timed out|deadline exceeded|while retrying|giving up|is in use", re.IGNORECASE)
 # wandb.init changes state that all runs share.
@@ -67,9 +68,8 @@ class WandbBackend(Backend):
             self._new_id = None
             self.run.define_metric("*", step_metric=STEP_METRIC)
         self.run.define_metric(STEP_METRIC)
-        run.save_ids(
-            {"id": self.run.id, "entity": self.run.entity or None, "project": self.run.project or None}
-        )
+        if not self.run.disabled:  # A disabled run makes these up.
+            run.save_ids({key: getattr(self.run, key) or None for key in _ID_FIELDS})
         self._stays_local = self.run.offline or self.run.disabled
         self._fills_gaps = self._adopted is None and not self._stays_local
         if self._fills_gaps:
@@ -124,7 +124,7 @@ class WandbBackend(Backend):
         for overrides in (chosen, run.ids):
             options |= {key: value for key, value in overrides.items() if value is not None}
         # Saved first, so that `jaxlog sync` and a resumed run find the same run whatever happens next.
-        run.save_ids({**run.ids, "id": options["id"]})
+        run.save_ids({key: options.get(key) for key in _ID_FIELDS})
         options["settings"] = self._settings(run)
         if options["id"] != self._new_id and not is_offline(self.options):
             options.setdefault("resume", "allow")
