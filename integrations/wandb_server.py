@@ -122,7 +122,7 @@ class WandbServer:
         project = {
             "id": "1",
             "name": run.fields.get("project") or "uncategorized",
-            "entity": {"name": ENTITY},
+            "entity": {"name": run.fields.get("entity") or ENTITY},
         }
         bucket = {
             "id": run_id,
