@@ -4,7 +4,6 @@ Run with: python benchmarks/reading.py
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 import tracemalloc
@@ -53,13 +52,22 @@ def against_pandas(path, rows, keys, repeats):
     for form in FORMS:
         write_file(path, rows, keys, form)
         options = {"sep": ";", "decimal": ","} if form == "spreadsheet" else {}
-        pairs = [
-            (cpu_seconds(read_every_series, path), cpu_seconds(pd.read_csv, path, **options))
-            for _ in range(repeats)
-        ]
-        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-        ratio = statistics.median(a / b for a, b in pairs)
-        print(f"  {form:<12} read_run {ours:6.2f} s   pandas {theirs:6.2f} s   ratio {ratio:.2f}")
+        times = np.array(
+            [
+                [
+                    cpu_seconds(pd.read_csv, path, **options),
+                    cpu_seconds(read_run, path),
+                    cpu_seconds(read_every_series, path),
+                ]
+                for _ in range(repeats)
+            ]
+        )
+        theirs, ours, _ = np.median(times, axis=0)
+        _, ratio, with_series = np.median(times / times[:, :1], axis=0)
+        print(
+            f"  {form:<12} pandas {theirs:5.2f} s   read_run {ours:5.2f} s   ratio {ratio:.2f}"
+            f"   ({with_series:.2f} with every series taken out)"
+        )
 
 
 def growth(path, rows, keys):
