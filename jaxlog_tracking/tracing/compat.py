@@ -1,7 +1,7 @@
 """All that differs between JAX versions, or that JAX offers by example and not by name."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import jax
@@ -18,6 +18,14 @@ def opened(jaxpr: AnyJaxpr) -> core.Jaxpr:
 
 def consts_of(jaxpr: AnyJaxpr) -> Sequence[Any]:
     return getattr(jaxpr, "consts", ())
+
+
+def jaxprs_in(params: Params) -> Iterator[core.Jaxpr]:
+    yield from core.jaxprs_in_params(params)
+    for value in params.values():
+        # From 0.12 some primitives, such as `custom_root`, are objects with parameters of their own.
+        if isinstance(own := getattr(value, "params", None), dict):
+            yield from core.jaxprs_in_params(own)
 
 
 def scan_layout(params: Params) -> tuple[int, int]:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from jaxlog_tracking.errors import JaxLogRuntimeError
-from jaxlog_tracking.tracing.compat import AnyJaxpr, Params, consts_of, opened
+from jaxlog_tracking.tracing.compat import AnyJaxpr, Params, consts_of, jaxprs_in, opened
 from jaxlog_tracking.tracing.context import is_backward, nested, scopes_in
 from jaxlog_tracking.tracing.equinox_loops import lane_predicate
 from jaxlog_tracking.tracing.marker import record_in, record_p
@@ -61,7 +61,7 @@ def finder(matches: Callable[[core.JaxprEqn], bool]) -> Callable[[Params], core.
         )
 
     def in_params(params: Params) -> core.JaxprEqn | None:
-        return next(filter(None, map(in_jaxpr, core.jaxprs_in_params(params))), None)
+        return next(filter(None, map(in_jaxpr, jaxprs_in(params))), None)
 
     return in_params
 
@@ -91,10 +91,12 @@ def evaluate(jaxpr: AnyJaxpr, args: Sequence[Any]) -> Outcome:
 
 
 def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Outcome:
-    primitive = eqn.primitive
-    marker = eqn if primitive is record_p else _marker_in(eqn.params)
+    primitive, params = eqn.primitive, eqn.params
+    if "donated_invars" in params:  # A record may still hold the array.
+        params = {**params, "donated_invars": (False,) * len(operands)}
+    marker = eqn if primitive is record_p else _marker_in(params)
     if marker is None:
-        results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
+        results = primitive.bind(*operands, **primitive.get_bind_params(params))
         return (results if primitive.multiple_results else [results]), []
     if primitive.name not in RULES:
         label = record_in(marker.invars, marker.params["structure"]).label
@@ -102,7 +104,7 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Outcome:
             f"{label.site} is inside {primitive.name}, from which values cannot be collected. Return the "
             "value from that function, and record it outside."
         )
-    return RULES[primitive.name](primitive, eqn.params, operands)
+    return RULES[primitive.name](primitive, params, operands)
 
 
 def _seen_from(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, record: Record) -> Record:

@@ -88,9 +88,8 @@ class Record:
         label, per_replica = self.label, self.has_replica_axis
         if self.value is not None:
             keep = (0,) * per_replica + (() if label.split is None else (label.split,))
-            partials = {
-                name: measure(self.value, name, self.weight, keep) for name in reducers_in(label.reduce)
-            }
+            value = _on_current_mesh(self.value)
+            partials = {name: measure(value, name, self.weight, keep) for name in reducers_in(label.reduce)}
         elif self.lanes:
             partials = {name: self._without_lanes(partial) for name, partial in self.partials.items()}
         else:
@@ -160,3 +159,9 @@ def made_to_vary(tree: Any, axes: frozenset[Any]) -> Any:
         return jax.lax.pcast(array, missing, to="varying") if missing else array
 
     return jax.tree.map(cast, tree)
+
+
+def _on_current_mesh(array: Any) -> Any:
+    """The type of a constant names no mesh, and JAX cannot map such a type over an explicit mesh axis."""
+    is_adrift = jax.sharding.get_abstract_mesh().explicit_axes and jax.typeof(array).sharding.mesh.empty
+    return jax.sharding.reshard(array, jax.sharding.PartitionSpec()) if is_adrift else array

@@ -249,6 +249,12 @@ def test_a_reversed_scan_and_a_mutable_reference_work_as_before():
     assert (last, ys.tolist(), total, logs["x"].data) == (1, [2, 3, 0], 6, 6)
 
 
+def test_an_inner_jit_may_donate_a_recorded_array():
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    result, logs = collect(lambda x: step(record("x", 2 * x)))(jnp.ones(3))
+    assert (result.tolist(), logs["x"].data) == ([3, 3, 3], 2)
+
+
 def test_collect_works_with_jit_disabled():
     with jax.disable_jit():
         _, logs = collect(jax.jit(lambda xs: each(lambda x: record("x", x, "sum"), xs)))(jnp.arange(3))

@@ -215,3 +215,19 @@ def test_a_primitive_without_a_rule_is_an_error():
         JaxLogError, match=r"record\('x'\) at test_transforms.py:\d+ is inside custom_linear_solve"
     ):
         collect(solve)(X)
+
+
+def test_custom_root_is_collected_or_refused_but_never_dropped():
+    def root(a):
+        return lax.custom_root(lambda y: y - a, a, lambda _, y: record("y", y), lambda g, y: y / g(1.0))
+
+    try:
+        outcome = collect(root)(jnp.float32(2))[1]["y"].data
+    except JaxLogError as error:  # From JAX 0.12 it is a primitive of its own.
+        outcome = "cannot be collected" in str(error) and 2
+    assert outcome == 2
+
+
+def test_jax_s_own_checks_pass():
+    with jax.checking_leaks(), jax.enable_checks(True):
+        assert_equals_the_loop(["grad", "vmap", "scan", "cond", "custom_vjp", "checkpoint"])
