@@ -20,6 +20,9 @@ os.environ.update(
 for name in ("CI", "JAXLOG_BACKEND", "JAXLOG_DIR", "WANDB_API_KEY", "WANDB_MODE", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
 
+# A script, which the search for doctests must not import.
+collect_ignore = ["integrations/hosts/process.py"]
+
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlog_tracking.buffers.entries import Entry, shape_of
@@ -70,8 +71,15 @@ def check_site_count(sites: Sequence[Site]) -> None:
 
 def _is_scalar(leaf: Any) -> bool:
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
-        return not leaf.shape and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return not leaf.shape and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return isinstance(leaf, int | float)
+
+
+def label_of(site: Site | None, leaves: Sequence[Any]) -> Entry | None:
+    """While tracing: the entry for a label, which has no weight, and may be one number for all replicas."""
+    if site is None:
+        return None
+    return replace(entry_of(replace(site, bare=False, weight=None), leaves), shared=True)
 
 
 def entry_of(site: Site, leaves: Sequence[Any], replicas: int | None = None) -> Entry:

@@ -82,7 +82,7 @@ def _measure(value: Array, weight: Array | None, reducer: str, keep: Axes) -> Pa
 
 
 # Layers of one shape then share a trace.
-_compiled_measure = jax.jit(_measure, static_argnames=("reducer", "keep"))
+_compiled_measure: Callable[..., Partial] = jax.jit(_measure, static_argnames=("reducer", "keep"))
 
 
 def collapse(partial: Partial, count: int = 1) -> Partial:
@@ -104,7 +104,7 @@ def _collapse(partial: Partial, count: int) -> Partial:
     return partial
 
 
-_compiled_collapse = jax.jit(_collapse, static_argnames="count")
+_compiled_collapse: Callable[..., Partial] = jax.jit(_collapse, static_argnames="count")
 
 
 def merge(a: Partial, b: Partial) -> Partial:

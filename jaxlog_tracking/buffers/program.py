@@ -2,13 +2,12 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxlog_tracking.buffers.choice import entry_of
+from jaxlog_tracking.buffers.choice import entry_of, label_of
 from jaxlog_tracking.buffers.entries import HostNumber, check_real, for_device
 from jaxlog_tracking.buffers.layout import Layout
 from jaxlog_tracking.buffers.packing import pack
@@ -82,10 +81,7 @@ class Program:
     def _pack_operands(self, *operands: jax.Array) -> tuple[Layout, jax.Array | None]:
         leaves: Any = self._stand_ins | dict(zip(self._keys, operands, strict=True))
         entries = [entry_of(site, leaves, self._replicas) for site in self.sites]
-        label = self.label and replace(
-            entry_of(replace(self.label, bare=False), leaves, self._replicas), shared=True
-        )
-        return pack(entries, label, self._selection, self._replicas)
+        return pack(entries, label_of(self.label, leaves), self._selection, self._replicas)
 
     def _pack_and_push(self, tape: jax.Array | None, *operands: jax.Array) -> Pushed:
         layout, row = self._pack(*operands)

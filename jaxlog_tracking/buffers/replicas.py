@@ -21,7 +21,7 @@ def for_each_replica(fn: Callable[[list[Entry]], Result], entries: Sequence[Entr
     mapped = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and leaf.ndim}
 
     def one(mapped: dict[int, jax.Array]) -> Result:
-        pairs = treedef.unflatten([mapped.get(index, leaf) for index, leaf in enumerate(leaves)])
+        pairs = jax.tree.unflatten(treedef, [mapped.get(index, leaf) for index, leaf in enumerate(leaves)])
         return fn([replace(e, value=value, weight=w) for e, (value, w) in zip(entries, pairs, strict=True)])
 
     return jax.vmap(one, axis_size=replicas)(mapped)
@@ -32,14 +32,14 @@ def _with_replica_axis(entry: Entry, replicas: int) -> tuple[Any, Any]:
     value, weight = entry.value, entry.weight
     if isinstance(value, dict):
         for partial in value.values():
-            _check_axis(entry, partial.shape[: None if entry.split is None else -1], replicas)
+            _check_axis(repr(entry.key), partial.shape[: None if entry.split is None else -1], replicas)
         return value, None
     check_real(value, repr(entry.key))
     if shape_of(value) or (isinstance(value, jax.Array) and not entry.shared):
-        _check_axis(entry, value.shape, replicas)
+        _check_axis(repr(entry.key), value.shape, replicas)
     if shape_of(weight):
         if weight.shape[0] != 1:
-            _check_axis(replace(entry, key=f"{entry.key}'s weight"), weight.shape, replicas)
+            _check_axis(f"the weight of {entry.key!r}", weight.shape, replicas)
         xp = jnp if isinstance(weight, jax.Array) else np
         weight = xp.broadcast_to(weight, (replicas, *weight.shape[1:]))
     on_device = isinstance(value, jax.Array) or isinstance(weight, jax.Array)
@@ -52,9 +52,9 @@ def _with_replica_axis(entry: Entry, replicas: int) -> tuple[Any, Any]:
     return operand(value), operand(weight)
 
 
-def _check_axis(entry: Entry, shape: tuple[int, ...], replicas: int) -> None:
+def _check_axis(subject: str, shape: tuple[int, ...], replicas: int) -> None:
     if shape[:1] != (replicas,):
         raise JaxLogValueError(
-            f"With replicas={replicas}, {entry.key!r} needs a leading axis of {replicas}, and has shape {shape}. "
+            f"With replicas={replicas}, {subject} needs a leading axis of {replicas}, and has shape {shape}. "
             "Compute it under the vmap over the replicas, or use jnp.broadcast_to."
         )

@@ -64,7 +64,8 @@ def partial_in_summary(key: str, reducer: str, bits: jax.Array, weight: Any, for
             f"{key!r} came from collect, but arithmetic on its leaves has destroyed its state. Log it as it "
             "is (stacked logs are merged for you), or make a new Log from its .data."
         )
-    return _unpack(bits, weight, reducer, format)
+    partial: Partial = _unpack(bits, weight, reducer, format)
+    return partial
 
 
 @functools.partial(jax.jit, static_argnames=("reducer", "format"))

@@ -38,7 +38,7 @@ def devices_of(array: Any) -> tuple[Any, ...] | None:
     if not isinstance(array, jax.Array) or not array.committed:
         return None
     sharding = array.sharding
-    return tuple(sharding.mesh.devices.flat if isinstance(sharding, NamedSharding) else sharding.device_set)  # type: ignore[union-attr]
+    return tuple(sharding.mesh.devices.flat if isinstance(sharding, NamedSharding) else sharding.device_set)
 
 
 def replicated_beside(operands: Any) -> Sharding | None:

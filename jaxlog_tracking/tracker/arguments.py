@@ -46,6 +46,7 @@ def _parameter_names(fn: Callable[..., Any]) -> list[str]:
 
 def for_each_leaf(prefix: Any, tree: Any) -> list[Any]:
     """For each leaf of `tree`, what stands above it in `prefix`."""
+    treedef: Any
     items, treedef = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
     subtrees = treedef.flatten_up_to(tree)
     return [item for item, subtree in zip(items, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]

@@ -73,7 +73,8 @@ class SigtermHook:
 
     def remove(self) -> None:
         self._save = None  # A later handler may still call this one.
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is self:
+        is_installed = signal.getsignal(signal.SIGTERM) == self
+        if is_installed and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._previous)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:

@@ -89,7 +89,7 @@ class TrackedFunction:
             try:
                 return variant.tape.run(
                     lambda tape, cells=cells: call(tape, cells, *traced),  # type: ignore[misc]
-                    window and window.array_of(variant.tape),
+                    None if window is None else window.array_of(variant.tape),
                     (traced, cells, self._options),
                 )
             except NewCells:
@@ -157,7 +157,7 @@ class _Variant:
         self.tape = Tape(rows)
         self._session, self._fn, self._cells = owner._session, owner._fn, owner._cells
         self._split, self._static = split, static
-        self._selection = window and window.selection
+        self._selection = None if window is None else window.selection
         # `out_shardings` follows the result's structure. Otherwise a flat list is cheaper.
         self._keeps_structure = "out_shardings" in options
         # The inner jit keeps the trace of the user's code while the outer one asks for a longer tape.

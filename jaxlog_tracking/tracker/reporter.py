@@ -4,9 +4,8 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
 
 from jaxlog_tracking.backends.output import Output
@@ -17,7 +16,8 @@ from jaxlog_tracking.rows import COUNT_KEY, SPEED_KEY, Media, Row, Value
 from jaxlog_tracking.tracker.nonfinite import NonFiniteWatch
 
 
-class Moment(NamedTuple):
+@dataclass(frozen=True)
+class Moment:
     """When, by the training thread, a row was called for."""
 
     row_number: int
@@ -170,6 +170,6 @@ class Reporter:
 
 def _is_ready(lane: Lane) -> bool:
     try:
-        return not isinstance(lane.array, jax.Array) or bool(lane.array.is_ready())
+        return lane.array is None or isinstance(lane.array, np.ndarray) or bool(lane.array.is_ready())
     except RuntimeError:
         return True

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlog_tracking.buffers.layout import Layout
 from jaxlog_tracking.buffers.packing import pack
@@ -70,7 +71,7 @@ class Scanner:
         shapes = [words.shape[1:] for words in jax.tree.leaves(readings)]
         words_per_step = sum(shape[-1] for shape in shapes) * (session.replicas or 1)
         rows = rows_that_fit(min(session.every, _MOST_ROWS, steps), words_per_step)
-        buffers = jax.tree.map(lambda words: jnp.zeros((rows, *words.shape[1:]), words.dtype), readings)
+        buffers = jax.tree.map(functools.partial(_empty_buffer, rows), readings)
         treedef = jax.tree.structure(buffers)
 
         def body(state: Any, x: Any) -> tuple[Any, Any]:
@@ -80,12 +81,12 @@ class Scanner:
             # JAX traces once more if the carry's weak types change. The rows of that first trace never run.
             if [row.shape for row in jax.tree.leaves(readings)] == shapes:
                 buffers = [lax.dynamic_update_index_in_dim(buffer, row, filled, 0) for buffer, row in pairs]
-            filled, due = link.send_if_due(treedef.unflatten(buffers), filled + 1, due, rows)
+            filled, due = link.send_if_due(jax.tree.unflatten(treedef, buffers), filled + 1, due, rows)
             return (carry, buffers, filled, due), y
 
         state = init, jax.tree.leaves(buffers), jnp.int32(0), link.steps_until_due(rows)
         (carry, filled_buffers, filled, _), ys = lax.scan(body, state, xs, length, unroll=unroll)
-        link.send_rest(treedef.unflatten(filled_buffers), filled, rows)
+        link.send_rest(jax.tree.unflatten(treedef, filled_buffers), filled, rows)
         return carry, ys
 
     def _step(self, f: Body, others: Any, arrays: Any, x: Any) -> tuple[Any, tuple[Any, Any]]:
@@ -136,6 +137,14 @@ class Scanner:
         layout, row = pack(step.entries, step.label, self._session.selection, replicas, fused=True)
         self._session.timeline.window.book.admit(layout)
         return Reading(jnp.zeros(1, jnp.uint32) if row is None else row, layout)
+
+
+def _empty_buffer(rows: int, stacked: jax.ShapeDtypeStruct) -> jax.Array:
+    shape = rows, *stacked.shape[1:]
+    # Rows from arrays on explicit mesh axes can only be written to a buffer on that mesh.
+    mesh = getattr(stacked.sharding, "mesh", None)
+    sharding = NamedSharding(mesh, PartitionSpec()) if mesh is not None and mesh.explicit_axes else None
+    return jnp.zeros(shape, stacked.dtype, out_sharding=sharding)
 
 
 def _pair(result: Any) -> tuple[Any, Any]:

@@ -88,6 +88,7 @@ class Link:
         self, readings: tuple[Reading, Reading], filled: jax.Array, due: jax.Array, rows: int
     ) -> jax.Array:
         def send(reading: Reading, filled: jax.Array, due: jax.Array) -> jax.Array:
+            assert reading.layout is not None
             receive = functools.partial(self._receive, reading.layout, rows)
 
             def if_due(

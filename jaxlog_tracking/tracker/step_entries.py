@@ -1,10 +1,10 @@
 """What one compiled step logs: its `record` calls, and the `Log` nodes that it returns."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from jaxlog_tracking.buffers.choice import check_site_count, entry_of, find_label, is_step_key, kept
+from jaxlog_tracking.buffers.choice import check_site_count, entry_of, find_label, is_step_key, kept, label_of
 from jaxlog_tracking.buffers.entries import Entry
 from jaxlog_tracking.buffers.selection import Selection
 from jaxlog_tracking.tracing.collector import collect_entries
@@ -28,8 +28,7 @@ class StepEntries:
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], replicas: int | None
     ) -> Any:
         """`fn`'s result, after taking its records."""
-        options = {} if replicas is None else {"replicas": replicas}
-        result, records = collect_entries(fn, tuple(args), kwargs, self._wanted, **options)
+        result, records = collect_entries(fn, tuple(args), kwargs, self._wanted, replicas=replicas)
         self.entries += records
         self.has_records = bool(records)
         self.label = next((entry for entry in records if is_step_key(entry.key, self.step_key)), None)
@@ -47,8 +46,7 @@ class StepEntries:
         check_site_count(sites)
         self.entries += [entry_of(site, leaves) for site in sites]
         self.found_any |= found.has_log
-        if self.label is None and (site := find_label(found, self.step_key)) is not None:
-            self.label = replace(entry_of(replace(site, bare=False, weight=None), leaves), shared=True)
+        self.label = self.label or label_of(find_label(found, self.step_key), leaves)
 
 
 def nothing_to_log(call: str, fn: object) -> str:

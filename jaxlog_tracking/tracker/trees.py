@@ -88,7 +88,8 @@ class TreeLogger:
 
 def _without_media(tree: Any, selection: Selection) -> tuple[Any, dict[str, Media], KeyClaims]:
     tree, leaves, treedef = flatten(tree)
-    media, claims = {}, KeyClaims()
+    media: dict[str, Media] = {}
+    claims = KeyClaims()
     if not any(isinstance(leaf, Media) for leaf in leaves):
         return tree, media, claims
     numbers = list(leaves)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxlog_tracking import JaxLogTracker, JaxLogWarning
+from jaxlog_tracking import JaxLogTracker, JaxLogWarning, Log
 from tests.tracker.helpers import rows, run_script, slowly, table
 
 START = """
