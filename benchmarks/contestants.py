@@ -1,0 +1,262 @@
+"""Ways to get each window's means out of a training loop.
+
+A contestant takes a workload, and gives `run(windows)`, which starts from the workload's first state, waits
+for all of its work, and returns the last window's means. The trackers also write theirs to a CSV file.
+"""
+
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlog_tracking import JaxLogTracker, Log, record
+
+WINDOW = 50
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+def _with_means(work):
+    def step(state):
+        state, values = work.step(state)
+        return state, {key: value.mean() if value.ndim else value for key, value in values.items()}
+
+    return step
+
+
+def _loop(work, window):
+    """`run`, from a `window(state)` that gives `(state, means)`."""
+
+    def run(windows):
+        state = work.init
+        for _ in range(windows):
+            state, means = window(state)
+        jax.block_until_ready(state)
+        return means
+
+    return run
+
+
+def _steps_only(work, step):
+    def window(state):
+        for _ in range(WINDOW):
+            state = step(state)
+        return state, None
+
+    return _loop(work, window)
+
+
+def no_logging(work):
+    return _steps_only(work, jax.jit(lambda state: work.step(state)[0]))
+
+
+def returned_and_ignored(work, step):
+    return _steps_only(work, lambda state: step(state)[0])
+
+
+def float_on_each(work, step):
+    def window(state):
+        sums = dict.fromkeys(work.keys, 0.0)
+        for _ in range(WINDOW):
+            state, values = step(state)
+            for key, value in values.items():
+                sums[key] += float(value)
+        return state, {key: total / WINDOW for key, total in sums.items()}
+
+    return _loop(work, window)
+
+
+def list_fetched_per_window(work, step):
+    def window(state):
+        history = []
+        for _ in range(WINDOW):
+            state, values = step(state)
+            history.append(list(values.values()))
+        return state, dict(zip(values, np.mean(jax.device_get(history), 0, float), strict=True))
+
+    return _loop(work, window)
+
+
+def buffer_update():
+    def update(buffers, index, values):
+        return {key: buffer.at[index].set(values[key]) for key, buffer in buffers.items()}, (
+            index + 1
+        ) % WINDOW
+
+    return jax.jit(update, donate_argnums=(0, 1))
+
+
+def empty_buffers(keys):
+    return jax.device_put(({key: np.zeros(WINDOW, np.float32) for key in keys}, np.int32(0)))
+
+
+def buffer_per_key(work, step):
+    update, held = buffer_update(), list(empty_buffers(work.keys))
+
+    def window(state):
+        for _ in range(WINDOW):
+            state, values = step(state)
+            held[:] = update(*held, values)
+        return state, {key: np.array(buffer).mean(dtype=float) for key, buffer in held[0].items()}
+
+    return _loop(work, window)
+
+
+def _merged_in_step(work, empty, update, totals_and_counts):
+    @jax.jit
+    def step(state, metrics):
+        state, values = work.step(state)
+        return state, update(metrics, values)
+
+    def window(state):
+        metrics = empty
+        for _ in range(WINDOW):
+            state, metrics = step(state, metrics)
+        # Dividing on the host is faster than these libraries' own `compute`.
+        return state, {key: float(total) / float(count) for key, (total, count) in totals_and_counts(metrics)}
+
+    return _loop(work, window)
+
+
+def clu_metrics(work):
+    from clu.metrics import Average
+
+    return _merged_in_step(
+        work,
+        {key: Average.empty() for key in work.keys},
+        lambda metrics, values: {
+            key: m.merge(Average.from_model_output(values[key])) for key, m in metrics.items()
+        },
+        lambda metrics: ((key, (m.total, m.count)) for key, m in metrics.items()),
+    )
+
+
+def nnx_multimetric(work):
+    from flax import nnx
+
+    graph, empty = nnx.split(nnx.MultiMetric(**{key: nnx.metrics.Average(key) for key in work.keys}))
+
+    def update(metrics, values):
+        merged = nnx.merge(graph, metrics)
+        merged.update(**values)
+        return nnx.state(merged)
+
+    def totals_and_counts(metrics):
+        return ((key, (m["total"], m["count"])) for key, m in nnx.to_pure_dict(metrics).items())
+
+    return _merged_in_step(work, empty, update, totals_and_counts)
+
+
+def debug_callback(work):
+    sums, with_means = {}, _with_means(work)
+
+    def add(values):
+        for key, value in values.items():
+            sums[key] += float(value)
+
+    @jax.jit
+    def step(state):
+        state, values = with_means(state)
+        jax.debug.callback(add, values)
+        return state
+
+    def window(state):
+        sums.update(dict.fromkeys(work.keys, 0.0))
+        for _ in range(WINDOW):
+            state = step(state)
+        jax.effects_barrier()
+        return state, {key: total / WINDOW for key, total in sums.items()}
+
+    return _loop(work, window)
+
+
+def new_tracker(backend="csv", every=WINDOW, **options):
+    return JaxLogTracker(backend, dir=tempfile.mkdtemp(dir=_FOLDER.name), every=every, **options)
+
+
+def _tracked(work, tracker, run_steps):
+    def run(windows):
+        run_steps(windows)
+        tracker.flush()
+        return {key: value for key, value in tracker.latest.items() if not key.startswith("time/")}
+
+    run.close = tracker.close
+    return run
+
+
+def tracker_log(work, step):
+    tracker, log = new_tracker(), jax.tree.structure(Log(0))
+
+    def logged(state):
+        state, values = step(state)
+        tracker.log((state, log.unflatten([values])))  # as a step that returned a Log would have made it
+        return state
+
+    return _tracked(work, tracker, _steps_only(work, logged))
+
+
+def recording(work):
+    def step(state):
+        state, values = work.step(state)
+        for key, value in values.items():
+            record(key, value)
+        return state
+
+    return step
+
+
+def tracker_jit(work, backend="csv"):
+    tracker = new_tracker(backend)
+    return _tracked(work, tracker, _steps_only(work, tracker.jit(recording(work))))
+
+
+def tracker_scan(work, every=WINDOW):
+    tracker, step = new_tracker(every=every), recording(work)
+
+    def loop(windows):
+        return tracker.scan(lambda state, _: (step(state), None), work.init, length=windows * every)[0]
+
+    return _tracked(work, tracker, jax.jit(loop, static_argnums=0))
+
+
+def summing_scan(work, every):
+    """The floor for `tracker_scan`: the values are added up in the carry, and never leave the device."""
+
+    def body(carry, _):
+        state, values = work.step(carry[0])
+        return (state, jax.tree.map(jnp.add, carry[1], values)), None
+
+    def loop(windows):
+        return jax.lax.scan(
+            body, (work.init, dict.fromkeys(work.keys, jnp.zeros(()))), length=windows * every
+        )[0]
+
+    compiled = jax.jit(loop, static_argnums=0)
+
+    def run(windows):
+        jax.block_until_ready(compiled(windows))
+
+    return run
+
+
+def returning_step(work):
+    return jax.jit(_with_means(work))
+
+
+def everyone(work):
+    """`{name: a function that makes the contestant}`. Those that return the values share one compiled step."""
+    step = returning_step(work)
+    return {
+        "no logging": lambda: no_logging(work),
+        "returned and ignored": lambda: returned_and_ignored(work, step),
+        "returned and ignored (control)": lambda: returned_and_ignored(work, step),
+        "float() on each": lambda: float_on_each(work, step),
+        "list fetched per window": lambda: list_fetched_per_window(work, step),
+        "buffer per key": lambda: buffer_per_key(work, step),
+        "clu.metrics": lambda: clu_metrics(work),
+        "nnx.MultiMetric": lambda: nnx_multimetric(work),
+        "jax.debug.callback": lambda: debug_callback(work),
+        "tracker.log": lambda: tracker_log(work, step),
+        "tracker.jit": lambda: tracker_jit(work),
+        "tracker.scan": lambda: tracker_scan(work),
+    }

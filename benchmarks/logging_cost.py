@@ -1,0 +1,225 @@
+"""What each way of logging costs a step, and the targets: `make bench`, or `python -m benchmarks.logging_cost`."""
+
+import argparse
+import functools
+import json
+import os
+import statistics
+import time
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import contestants, workloads
+from benchmarks.contestants import WINDOW
+from benchmarks.harness import added, interleave, machine, spread, verdict
+from jaxlog_tracking import Log
+
+BASE, RETURNED = "no logging", "returned and ignored"
+LIBRARIES = ["clu.metrics", "nnx.MultiMetric"]
+RIVALS = ["float() on each", "list fetched per window", "buffer per key", "jax.debug.callback", *LIBRARIES]
+
+
+def race(title, makers, windows, rounds, steps_per_window=WINDOW):
+    """`{name: microseconds per step in each round}`, after checking that all give the same means."""
+    runs = {name: make() for name, make in makers.items()}
+    means = [found for run in runs.values() if (found := run(windows)) is not None]
+    for found in means:
+        np.testing.assert_allclose([found[key] for key in means[0]], list(means[0].values()), rtol=1e-3)
+    seconds = interleave({name: functools.partial(run, windows) for name, run in runs.items()}, rounds)
+    times = {}
+    for name, run in runs.items():
+        closing = timed(run.close) / rounds if hasattr(run, "close") else 0
+        times[name] = [1e6 * (own + closing) / (windows * steps_per_window) for own in seconds[name]]
+    first = statistics.median(next(iter(times.values())))
+    print(f"\n{title}: µs per step over {rounds} rounds of {windows * steps_per_window} steps")
+    for name, own in times.items():
+        middle = statistics.median(own)
+        print(f"  {name:32}{middle:11.2f}  IQR {spread(own):9.2f}  {middle / first:8.2f} x", flush=True)
+    return times
+
+
+def timed(call):
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def share(times, name, rivals, baseline):
+    """The time that `name` adds over the baseline, as a share of the least that a rival adds."""
+    return added(times[name], times[baseline]) / min(added(times[rival], times[baseline]) for rival in rivals)
+
+
+def loops(args, results):
+    for name in args.workloads:
+        for count in args.keys:
+            work = {"tiny": workloads.tiny, "transformer": workloads.language_model}[name](count)
+            makers = {key: make for key, make in contestants.everyone(work).items() if key not in args.skip}
+            windows = max(1, 1000 // count) if name == "tiny" and not args.quick else 1
+            times = race(f"{name} step, {count} keys", makers, windows, args.rounds)
+            results[f"{name} {count}"] = middle = {key: statistics.median(own) for key, own in times.items()}
+            best = min(middle[rival] for rival in RIVALS if rival in middle)
+            for ours in ("tracker.log", "tracker.jit"):
+                print(verdict(f"{ours}, whole loop / the best other way", middle[ours] / best, 1))
+            if (name, count) == ("tiny", 100) and not args.skip:
+                for ours, rivals, baseline, limit in [
+                    ("tracker.log", ["buffer per key"], RETURNED, 1 / 6),
+                    ("tracker.log", ["float() on each"], RETURNED, 1 / 5),
+                    ("tracker.jit", LIBRARIES, BASE, 1 / 30),
+                ]:
+                    print(
+                        verdict(
+                            f"{ours} adds / {' or '.join(rivals)} adds",
+                            share(times, ours, rivals, baseline),
+                            limit,
+                        )
+                    )
+
+
+def arrays(args, results):
+    everyone = contestants.everyone(workloads.tiny(args.size(100), arrays=True))
+    makers = {name: everyone[name] for name in [BASE, *LIBRARIES, "tracker.jit"]}
+    times = race("tiny step, each key the mean of an array", makers, args.size(10), args.rounds)
+    print(
+        verdict(
+            "tracker.jit adds / the best library adds", share(times, "tracker.jit", LIBRARIES, BASE), 1 / 6
+        )
+    )
+
+
+def mirrors(args, results):
+    os.environ.update(
+        WANDB_MODE="offline",
+        WANDB_SILENT="true",
+        WANDB_BASE_URL="http://127.0.0.1:9",
+        WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
+        WANDB_ERROR_REPORTING="false",
+        WANDB_X_DISABLE_STATS="true",
+        WANDB_X_DISABLE_META="true",
+        WANDB_X_DISABLE_MACHINE_INFO="true",
+    )
+    work = workloads.language_model(args.size(100))
+    makers = {
+        BASE: lambda: contestants.no_logging(work),
+        f"{BASE} (control)": lambda: contestants.no_logging(work),
+        "tracker.jit": lambda: contestants.tracker_jit(work, ["tensorboard", "wandb"]),
+    }
+    times = race("transformer step, to CSV, TensorBoard and offline W&B", makers, 1, 10 * args.rounds)
+    step = statistics.median(times[BASE])
+    print(f"       the control adds / the step: {added(times[f'{BASE} (control)'], times[BASE]) / step:.3f}")
+    print(verdict("tracker.jit adds / the step", added(times["tracker.jit"], times[BASE]) / step, 0.02))
+
+
+class State(eqx.Module):
+    layers: list[eqx.nn.Linear]
+    logs: list[Log]
+
+
+def walk(args, results):
+    layer = eqx.nn.Linear(2, 2, key=jax.random.key(0))
+    values = [jnp.float32(index) for index in range(20)]
+    state = State([jax.tree.map(jnp.copy, layer) for _ in range(args.size(1000))], list(map(Log, values)))
+    tracker, dispatch = contestants.new_tracker(), jax.jit(lambda *xs: xs[0] + 1, keep_unused=True)
+
+    def repeated(call):
+        def run(windows):
+            for _ in range(windows * WINDOW):
+                call()
+            tracker.flush()
+
+        return lambda: run
+
+    makers = {
+        "one flatten": repeated(lambda: jax.tree.flatten(state)),
+        "one dispatch": repeated(lambda: dispatch(*values)),
+        "tracker.log": repeated(lambda: tracker.log(state)),
+    }
+    times = race("an Equinox state of 2,000 arrays and 20 logs", makers, args.size(4), args.rounds)
+    tracker.close()
+    flattens = added(times["tracker.log"], times["one dispatch"]) / statistics.median(times["one flatten"])
+    print(verdict("(tracker.log - one dispatch) / one flatten", flattens, 1.2))
+
+
+def scan(args, results):
+    work, every = workloads.tiny(args.size(100)), args.size(1000)
+    makers = {
+        "summed in the carry": lambda: contestants.summing_scan(work, every),
+        "tracker.scan": lambda: contestants.tracker_scan(work, every),
+    }
+    floor, ours = race(
+        "one compiled loop, windows of 1,000", makers, args.size(50), args.rounds, every
+    ).values()
+    print(
+        verdict("tracker.scan / summed in the carry", statistics.median(ours) / statistics.median(floor), 1.2)
+    )
+
+
+def first_calls(args, results):
+    def first_of_log(count, shape):
+        values = jax.device_put({str(index): np.ones(shape, np.float32) for index in range(count)})
+        with contestants.new_tracker() as tracker:
+            return timed(lambda: tracker.log(Log(values)))
+
+    def first_of_jit(count, shape):
+        work = workloads.tiny(count, arrays=bool(shape))
+        with contestants.new_tracker() as tracker:
+            plain = timed(lambda: jax.jit(lambda state: work.step(state)[0])(work.init))
+            return timed(lambda: tracker.jit(contestants.recording(work))(work.init)) - plain
+
+    def first_of_buffers(count, shape):
+        values = jax.device_put({str(index): np.float32(1) for index in range(count)})
+        buffers = contestants.empty_buffers(values)
+        return timed(lambda: contestants.buffer_update()(*buffers, values))
+
+    cases = [("buffer per key", first_of_buffers, 1000, ())]
+    for name, first in (("tracker.log", first_of_log), ("tracker.jit", first_of_jit)):
+        cases += [(name, first, 1000, ()), (name, first, 1000, (32,)), (name, first, 10_000, ())]
+    seconds = {(name, count, shape): [] for name, _, count, shape in cases}
+    for _ in range(args.size(3)):
+        for name, first, count, shape in cases:
+            jax.clear_caches()
+            seconds[name, count, shape].append(first(args.size(count), shape))
+    middle = {case: statistics.median(own) for case, own in seconds.items()}
+    print("\nfirst call: seconds")
+    for (name, count, shape), own in middle.items():
+        print(f"  {name:16}{count:7} {'arrays ' if shape else 'scalars'}{own:8.2f}")
+    for name in ("tracker.log", "tracker.jit"):
+        scalars = middle[name, 1000, ()]
+        print(
+            verdict(
+                f"{name}, 1,000 scalars / buffer per key", scalars / middle["buffer per key", 1000, ()], 1 / 5
+            )
+        )
+        print(verdict(f"{name}, 1,000 arrays / 1,000 scalars", middle[name, 1000, (32,)] / scalars, 3))
+        print(verdict(f"{name}, 10,000 scalars / 1,000 scalars", middle[name, 10_000, ()] / scalars, 15))
+
+
+SECTIONS = {section.__name__: section for section in (loops, arrays, mirrors, walk, scan, first_calls)}
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--keys", nargs="+", type=int, default=[10, 100, 1000, 10_000])
+    parser.add_argument(
+        "--workloads", nargs="+", choices=["tiny", "transformer"], default=["tiny", "transformer"]
+    )
+    parser.add_argument("--skip", nargs="+", default=[], help="contestants to leave out of the loops")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--json", type=Path, help="add the loops' medians to this file, for benchmarks.chart")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, only to see that it runs")
+    args = parser.parse_args(argv)
+    args.size = lambda full: max(1, full // 100) if args.quick else full
+    print(machine())
+    results = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
+    for section in args.sections:
+        SECTIONS[section](args, results)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
