@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from sklearn.datasets import load_digits
 
-from jaxlog_tracking import JaxLogTracker, Log, merge_logs, prune_logs
+from jaxlog_tracking import Image, JaxLogTracker, Log, Text, merge_logs, prune_logs, watch_optimizer
 
 
 class Classifier(eqx.Module):
@@ -64,7 +64,7 @@ def make_train_step(tx):
 
         def loss(params):
             logits, model = merge_logs(params, logs)(images)
-            metrics = scores(logits, labels)
+            metrics = scores(logits, labels) | {"logits": Log(logits, reduce="histogram")}
             return metrics["loss"].data.mean(), (prune_logs(model)[1], metrics)
 
         grads, (logs, metrics) = jax.grad(loss, has_aux=True)(params)
@@ -77,6 +77,11 @@ def make_train_step(tx):
 @jax.jit
 def eval_step(model, images, labels):
     return scores(model(images)[0], labels)
+
+
+def examples(model, images):
+    guesses = model(images)[0].argmax(-1)
+    return {"digits": Image(images.reshape(-1, 8, 8)), "guesses": Text(str(guesses.reshape(4, 4)))}
 
 
 def main(argv=None):
@@ -93,6 +98,7 @@ def main(argv=None):
     test, train = np.split(rng.permutation(len(labels)), [300])
     model = Classifier(config["width"], jax.random.key(0))
     tx = optax.named_chain(("before", log_gradient_norm()), ("adamw", optax.adamw(config["learning_rate"])))
+    tx = watch_optimizer(tx)
     state = TrainState(model, tx.init(prune_logs(model)[0]))
     train_step = make_train_step(tx)
 
@@ -105,10 +111,10 @@ def main(argv=None):
             tracker.log((state, metrics))
             if tracker.step % 100 == 0:
                 with tracker.phase("eval"):
-                    for batch in np.split(
-                        test, [128, 256]
-                    ):  # The last batch is shorter, and counts for less.
+                    # The last batch is shorter, and counts for less.
+                    for batch in np.split(test, [128, 256]):
                         tracker.log(eval_step(state.model, images[batch], labels[batch]))
+                tracker.write(examples(state.model, images[test[:16]]))
 
     print(f"The run is in {tracker.dir}. Its last values:")
     for key, value in sorted(tracker.latest.items()):
