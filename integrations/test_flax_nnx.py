@@ -1,0 +1,111 @@
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from jaxlog_tracking import JaxLogTracker, Log, collect, named_logs, record, watch, watch_optimizer
+from tests.tracker.helpers import row_of, rows
+
+X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
+
+
+class Block(nnx.Module):
+    def __init__(self):
+        self.linear = nnx.Linear(3, 3, use_bias=False, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+        self.peak = nnx.Intermediate(Log(jnp.zeros(()), "max"))
+
+    def __call__(self, x):
+        x = record("act", self.linear(x), "rms", at=self)
+        self.peak.set_value(Log(x.max(), "max"))
+        return x
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        self.blocks = nnx.List([Block(), Block()])
+
+    def __call__(self, x):
+        return self.blocks[1](self.blocks[0](x))
+
+
+def loss(model):
+    return (model(X) ** 2).mean()
+
+
+def setup():
+    model = Model()
+    tx = watch_optimizer(optax.inject_hyperparams(optax.sgd)(learning_rate=2**-7, momentum=0.5))
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+
+def check_two_steps(found):
+    """Against the same two steps in NumPy."""
+    first = second = np.ones((3, 3))
+    for row in found[1], found[2]:
+        hidden = X @ first
+        y = hidden @ second
+        grads = X.T @ (y / 6) @ second.T, hidden.T @ (y / 6)
+        expected = {
+            "blocks/0/act": np.sqrt((hidden**2).mean()),
+            "blocks/1/act": np.sqrt((y**2).mean()),
+            "blocks/1/peak": y.max(),
+            "opt_state/grads/blocks/0/linear/kernel/norm": np.linalg.norm(grads[0]),
+            "opt_state/params/blocks/1/linear/kernel/norm": np.linalg.norm(second),
+            "opt_state/learning_rate": 2**-7,
+        }
+        assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+        assert not [key for key in row if "value" in key]
+        first, second = first - 2**-7 * grads[0], second - 2**-7 * grads[1]
+
+
+def test_record_inside_nnx_jit_under_tracker_jit():
+    @nnx.jit
+    def update(model, optimizer):
+        optimizer.update(model, nnx.grad(loss)(model))
+
+    tracker = JaxLogTracker(every=1)
+
+    @tracker.jit
+    def step(model, optimizer):
+        update(model, optimizer)
+        return model, optimizer
+
+    step(*step(*setup()))
+    check_two_steps(rows(tracker))
+
+
+def test_collect_inside_nnx_jit():
+    @nnx.jit
+    def step(model, optimizer):
+        (grads, changed), logs = collect(lambda model: (nnx.grad(loss)(model), nnx.state(model)))(model)
+        nnx.update(model, changed)
+        optimizer.update(model, grads)
+        return logs
+
+    model, optimizer = setup()
+    tracker = JaxLogTracker(every=1)
+    for _ in range(2):
+        logs = step(model, optimizer)
+        tracker.log((model, optimizer, logs))
+    check_two_steps(rows(tracker))
+
+
+def test_a_module_and_its_state_have_the_same_keys():
+    model = Model()
+    assert list(named_logs(model)) == list(named_logs(nnx.state(model))) == ["blocks/0/peak", "blocks/1/peak"]
+    kernels = {f"blocks/{i}/linear/kernel/norm" for i in (0, 1)}
+    assert set(watch(model)) == set(watch(nnx.state(model, nnx.Param))) == {*kernels, "global_norm"}
+
+
+def test_sown_intermediates():
+    class Sower(nnx.Module):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "act", Log(x, "max"))
+            self.sow(nnx.Intermediate, "plain", x)
+            return x
+
+    model = nnx.Sequential(Sower())
+    _, sown = nnx.capture(model, nnx.Intermediate)(jnp.array([1.0, 3.0]))
+    assert row_of(sown) == {"layers/0/act": 3}
+    assert row_of(Log(sown)) == {"layers/0/act": 3, "layers/0/plain": 2}
