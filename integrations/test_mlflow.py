@@ -124,7 +124,7 @@ def test_an_active_run_is_adopted_and_left_open(client):
 
 def test_replicas_become_children_of_an_active_run(client):
     with mlflow.start_run() as active, Driver(MLflowBackend(), replicas=2) as run:
-        run.output.write([Row(1, 1.7e9, {"loss": loss}) for loss in (0.25, 0.5)], 1, {})
+        run.output.write([Row(1, 1.7e9, {"loss": loss}) for loss in (0.25, 0.5)], {})
     for index, loss in enumerate((0.25, 0.5)):
         data = client.get_run(run_id(f"run/replica_{index}")).data
         assert (data.metrics, data.tags["mlflow.parentRunId"]) == ({"loss": loss}, active.info.run_id)
@@ -134,7 +134,7 @@ def test_sync_after_a_kill_duplicates_nothing(client):
     with Driver(MLflowBackend()) as run:
         for step, loss in enumerate([0.5, math.inf, math.nan]):
             run.write(step, loss=loss)
-            run.output.write([Row(step, 2e9, {"acc": 1})], step, {})  # The merged row gets this later time.
+            run.output.write([Row(step, 2e9, {"acc": 1})], {})  # The merged row gets this later time.
     with Driver(resume=True) as run:
         run.write(3, loss=0.25)
     manifest = Path("run/run.json")

@@ -102,7 +102,7 @@ class Output:
         )
         self._opened = store, Fanout(self._backends, store, shared, self._at_exit)
 
-    def write(self, rows: Sequence[Row], count: int, reducers: Mapping[str, str]) -> None:
+    def write(self, rows: Sequence[Row], reducers: Mapping[str, str]) -> None:
         """Take one row for each replica, and the reducers of the keys that are new."""
         if self._opened is None or self._closed:
             return

@@ -146,7 +146,7 @@ class Reporter:
             new = {key: reducers[key] for key in reducers.keys() - self._reported_keys}
             self._reported_keys.update(new)
             rows = [Row(step, wall_time, own) for step, own in zip(steps, values, strict=True)]
-            self.output.write(rows, moment.count, new)
+            self.output.write(rows, new)
 
     def _take_labels(self, labels: list[int]) -> None:
         label, before = min(labels), min(self.labels or [0])

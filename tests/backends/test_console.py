@@ -110,7 +110,7 @@ def test_the_last_row_shows_without_waiting_for_another(printed):
 
 def test_of_replicas_the_first_is_shown(printed):
     with Driver(ConsoleBackend(), replicas=3) as run:
-        run.output.write([Row(1, 0, {"loss": index + 1}) for index in range(3)], 1, {})
+        run.output.write([Row(1, 0, {"loss": index + 1}) for index in range(3)], {})
     assert printed()[-1] == "run (replica 0): step 1, finished  loss=1"
     assert all("replica 0" in line for line in printed())
 

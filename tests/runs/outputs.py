@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jaxlog_tracking.backends.base import Backend
 from jaxlog_tracking.backends.output import Output
-from jaxlog_tracking.rows import COUNT_KEY, Row
+from jaxlog_tracking.rows import Row
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,7 +33,7 @@ class Driver:
 
     def write(self, step, values=None, **more):
         row = Row(step, time.time(), {**(values or {}), **more})
-        self.output.write([row], row.values.get(COUNT_KEY, step), {})
+        self.output.write([row], {})
         return row
 
 

@@ -17,7 +17,7 @@ def test_256_replicas_write_and_resume_with_few_descriptors():
         for steps, options in [((1, 2, 3), {}), ((3, 4), {"resume": True, "start_step": 2})]:
             with Driver(TensorBoardBackend(), replicas=256, **options) as run:
                 for step in steps:
-                    run.output.write([Row(step, 1.0, {"x": i * step}) for i in range(256)], step, {})
+                    run.output.write([Row(step, 1.0, {"x": i * step}) for i in range(256)], {})
             assert not run.notices, run.notices
     """)
     for i in range(256):
@@ -36,7 +36,7 @@ def test_each_replica_has_its_own_config_and_its_own_copy_of_a_backend():
 
     backend = Tagging()
     with Driver(backend, name="seeds", replicas=2, config=[{"seed": 5}, {"seed": 6}]) as run:
-        run.output.write([Row(1, 1.0, {"x": 10}), Row(1, 1.0, {"x": 11})], 1, {})
+        run.output.write([Row(1, 1.0, {"x": 10}), Row(1, 1.0, {"x": 11})], {})
     assert [(info.dir.name, info.name, info.group, info.config) for info in backend.runs] == [
         ("replica_0", "seeds-0", "seeds", {"seed": 5}),
         ("replica_1", "seeds-1", "seeds", {"seed": 6}),
@@ -56,7 +56,7 @@ def test_replicas_and_their_parent_share_one_lock():
 @pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 2), (2, None), (None, 2)])
 def test_another_number_of_replicas_needs_overwrite(before, after):
     with Driver(replicas=before) as run:
-        run.output.write([Row(1, 1.0, {"x": 1})] * (before or 1), 1, {})
+        run.output.write([Row(1, 1.0, {"x": 1})] * (before or 1), {})
     with pytest.raises(JaxLogError, match=f"has replicas={before}.*with replicas={after}"):
         Driver(replicas=after, resume=True)
     with Driver(replicas=after, overwrite=True):

@@ -114,7 +114,7 @@ def test_media_read_back_and_no_key_steers_a_path():
 
 def test_run_json_follows_the_run():
     with pytest.raises(KeyError), Driver(name="first", project="p", config={"lr": 0.1}) as run:  # noqa: PT012
-        run.output.write([Row(1, 0.0, {"loss": 1.0})], 1, {"loss": "mean"})
+        run.output.write([Row(1, 0.0, {"loss": 1.0})], {"loss": "mean"})
         stored = json.loads(Path("run/run.json").read_text())
         raise KeyError
     expected = {"format_version": 1, "name": "first", "project": "p", "status": "running"}
