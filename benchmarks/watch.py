@@ -1,6 +1,6 @@
 """What `watch_optimizer` adds to a step of a transformer, logging included.
 
-python benchmarks/watch.py
+python -m benchmarks.watch
 """
 
 import argparse
@@ -10,9 +10,9 @@ from contextlib import ExitStack
 
 import jax
 import optax
-from harness import added, interleave, machine, spread, verdict
-from transformer import training
 
+from benchmarks.harness import added, interleave, machine, spread, verdict
+from benchmarks.transformer import training
 from jaxlog_tracking import JaxLogTracker, Log, watch_optimizer
 
 BASELINE, TARGET = "not watched", "default statistics"

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlog_tracking.tree.keys import join
 from jaxlog_tracking.tree.packed_log import PackedLog
+from jaxlog_tracking.tree.sharding import with_automatic_sharding
 from jaxlog_tracking.tree.statistics import STATISTICS, Measured, measure, norm_of_norms
 
 
@@ -44,15 +45,23 @@ class OptimizerLogs(eqx.Module):
 
 def empty_logs(plan: Plan, update: Update) -> OptimizerLogs:
     """Logs of weight 0."""
-    shapes = _logs.eval_shape(plan, update)
+    shapes = logs_if_due.eval_shape(plan, update, None)
     empty: OptimizerLogs = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
     return empty
 
 
 @functools.partial(jax.jit, static_argnames="plan")
 def logs_if_due(plan: Plan, update: Update, due: jax.Array | None) -> OptimizerLogs:
-    measured, empty = functools.partial(_logs, plan), functools.partial(empty_logs, plan)
-    logs: OptimizerLogs = measured(update) if due is None else jax.lax.cond(due, measured, empty, update)
+    """The update's logs, or logs of weight 0 if `due` is given and false."""
+
+    def choose(update: Update, due: jax.Array | None) -> Any:
+        if due is None:
+            return _logs(plan, update)
+        # Under `shard_map`, `zeros_like` makes both branches vary over the same axes.
+        empty = jax.tree.map(jnp.zeros_like, _logs.eval_shape(plan, update))
+        return jax.lax.cond(due, lambda: _logs(plan, update), lambda: empty)
+
+    logs: OptimizerLogs = with_automatic_sharding(choose, update, due)
     return logs
 
 

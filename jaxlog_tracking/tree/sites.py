@@ -65,7 +65,7 @@ class Site:
         return None if self.weight is None else self._own_part(leaves[self.weight])
 
     def _own_part(self, leaf: Any) -> Any:
-        return leaf[..., self.part] if self.part is not None and getattr(leaf, "shape", ()) else leaf
+        return leaf if self.part is None or not getattr(leaf, "ndim", 0) else leaf[..., self.part]
 
 
 @dataclass

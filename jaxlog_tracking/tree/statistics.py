@@ -31,7 +31,7 @@ def _at_unit_scale(fn: Callable[[jax.Array, Axes], jax.Array], x: jax.Array, axe
     """`fn(x)` for a `fn` that scales as `x` does, without its squares and sums overflowing or vanishing."""
     tiny = float(np.finfo(x.dtype).tiny)
     unit = without_mantissa(jnp.abs(x).max(axes)).clip(tiny, 1 / tiny)
-    return fn(x * jnp.expand_dims(1 / unit, axes), axes) * unit
+    return jnp.multiply(fn(x * jnp.expand_dims(1 / unit, axes), axes), unit)
 
 
 def _plain_norm(x: jax.Array, axes: Axes) -> jax.Array:

@@ -65,7 +65,7 @@ def arrays_in(tree: Any) -> dict[str, Any]:
 
 
 def _holds_numbers(leaf: Any) -> bool:
-    if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or not leaf.size:
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct) or not leaf.size:
         return False
     if leaf.dtype == np.uint32 and leaf.shape[-1:] == (2,):  # from `jax.random.PRNGKey`
         return False

@@ -1,6 +1,5 @@
 """`watch_optimizer`: an Optax transformation whose state carries logs of what passes through it."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -12,7 +11,6 @@ import numpy as np
 from jaxlog_tracking.errors import JaxLogTypeError, check_count, import_extra
 from jaxlog_tracking.tree.optax_states import hyperparameters, is_accumulating, trained_part
 from jaxlog_tracking.tree.optimizer_logs import OptimizerLogs, Plan, Update, empty_logs, logs_if_due
-from jaxlog_tracking.tree.sharding import with_automatic_sharding
 from jaxlog_tracking.tree.statistics import check_stats
 from jaxlog_tracking.tree.watch import arrays_in
 
@@ -54,9 +52,10 @@ def watch_optimizer(tx: Any, *, stats: str | Sequence[str] = ("norm",), every: i
 
     def init(params: Any) -> WatchedState:
         inner_state = tx.init(params)
-        seen = _seen(params, params, params, inner_state, inner_state)
+        arrays = _trainable(params)
+        seen = Update(arrays, arrays, arrays, hyperparameters(inner_state, inner_state), jnp.array(False))
         # `optax.tree_map_params` needs the state of no parameters to be a tree prefix of any other.
-        logs = empty_logs(_plan(seen.params, stats), seen) if seen.params else jnp.zeros(())
+        logs = empty_logs(_plan(arrays, stats), seen) if arrays else jnp.zeros(())
         return WatchedState(inner_state, logs, jnp.zeros((), np.int32))
 
     def update(grads: Any, state: WatchedState, params: Any = None, **extra: Any) -> tuple[Any, WatchedState]:
@@ -68,9 +67,15 @@ def watch_optimizer(tx: Any, *, stats: str | Sequence[str] = ("norm",), every: i
         updates, inner_state = tx.update(grads, state.inner_state, params, **extra)
         since_watched, logs = (jnp.asarray(state.since_watched) + 1) % every, state.logs
         if isinstance(logs, OptimizerLogs):
-            seen = _seen(grads, updates, params, state.inner_state, inner_state)
-            due = None if every == 1 else since_watched == 0
-            logs = with_automatic_sharding(functools.partial(logs_if_due, logs.plan), seen, due)
+            seen = Update(
+                _trainable(grads),
+                _trainable(updates),
+                # An Equinox model may be passed whole, with leaves that `init` was not given.
+                {key: x for key, x in _trainable(params).items() if key in logs.plan.keys},
+                hyperparameters(state.inner_state, inner_state),
+                is_accumulating(state.inner_state, inner_state),
+            )
+            logs = logs_if_due(logs.plan, seen, None if every == 1 else since_watched == 0)
         return updates, WatchedState(inner_state, logs, since_watched)
 
     # The class tells `optax.chain` whether to pass extra arguments on, and it should do as it would for `tx`.
@@ -80,14 +85,11 @@ def watch_optimizer(tx: Any, *, stats: str | Sequence[str] = ("norm",), every: i
     )
 
 
-def _seen(grads: Any, updates: Any, params: Any, before: Any, after: Any) -> Update:
-    grads, updates, params = (
-        {key: x for key, x in arrays_in(trained_part(tree)).items() if jnp.issubdtype(x.dtype, np.inexact)}
-        for tree in (grads, updates, params)
-    )
-    return Update(grads, updates, params, hyperparameters(before, after), is_accumulating(before, after))
+def _trainable(tree: Any) -> dict[str, Any]:
+    tree = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, trained_part(tree))
+    return {key: x for key, x in arrays_in(tree).items() if jnp.issubdtype(x.dtype, np.inexact)}
 
 
 def _plan(params: dict[str, Any], stats: tuple[str, ...]) -> Plan:
-    wide = any(jnp.finfo(jax.dtypes.canonicalize_dtype(x.dtype)).bits == 64 for x in params.values())
+    wide = any(jax.dtypes.canonicalize_dtype(x.dtype) in (np.float64, np.complex128) for x in params.values())
     return Plan(tuple(params), stats, np.dtype(np.float64 if wide else np.float32))

@@ -241,6 +241,23 @@ def test_an_equinox_model_with_functions_among_its_leaves():
     assert named_logs(state)["params/layers/1/weight/norm"] == pytest.approx(norm(model.layers[1].weight))
 
 
+def test_init_decides_what_is_a_parameter():
+    tx, params = watch_optimizer(optax.sgd(1)), {"w": 3.0, "dropout": None}
+    state = tx.init(params)
+    assert named_logs(tx.update(params, state, {"w": 3.0, "dropout": 0.5})[1])["params/global_norm"] == 3
+    assert jax.tree.structure(tx.init(jax.eval_shape(lambda: params))) == jax.tree.structure(state)
+
+
+def test_float64_parameters():
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        tx, params = (
+            watch_optimizer(optax.identity(), every=2),
+            [jnp.array(1e-100), jnp.zeros((), np.float32)],
+        )
+        _, state = tx.update(params, tx.update(params, tx.init(params))[1], params)
+        assert float(named_logs(state)["grads/global_norm"]) == pytest.approx(1e-100, rel=1e-12, abs=0)
+
+
 def test_lookahead_is_watched_through_its_fast_model():
     tx, params = (
         watch_optimizer(optax.lookahead(optax.sgd(1), 2, 0.5)),
@@ -269,6 +286,27 @@ def test_sharded_parameters_in_tracker_scan(axis_type):
     with jax.set_mesh(mesh), JaxLogTracker() as tracker:
         tracker.scan(lambda state, _: (tx.update(grads, state, params)[1], None), tx.init(params), length=4)
     assert tracker.latest["updates/body/norm"] == pytest.approx(0.5 * norm(tree(1)["body"]))
+
+
+def test_histograms_on_explicit_axes_outside_any_mesh_context():
+    mesh = jax.make_mesh((4,), ("model",), (AxisType.Explicit,))
+    params = jax.device_put(np.float32([1, 2, 3, 4]), NamedSharding(mesh, PartitionSpec("model")))
+    tx = watch_optimizer(optax.identity(), stats="histogram")
+    with JaxLogTracker() as tracker:
+        tracker.log(tx.update(params, tx.init(params))[1])
+    assert tracker.latest["grads/histogram"].counts.sum() == 4
+
+
+def test_under_shard_map_each_device_measures_its_block():
+    tx, spec = watch_optimizer(optax.identity(), every=2), PartitionSpec("model")
+
+    def two_steps(grads):
+        _, state = tx.update(grads, tx.update(grads, tx.init(grads))[1])
+        return named_logs(state)["grads/norm"][None]
+
+    mesh = jax.make_mesh((2,), ("model",), (AxisType.Auto,))
+    sharded = jax.jit(jax.shard_map(two_steps, mesh=mesh, in_specs=spec, out_specs=spec))
+    assert sharded(np.float32([3, 4, 6, 8])).tolist() == [5, 10]
 
 
 def test_replicas_through_tracker_jit():
