@@ -79,11 +79,15 @@ def _run_rule(
     """What `differentiate` returns, and the records that `body` would give."""
     expected = body.record_types
     result, found = run_collecting(differentiate, list(primals), *others, replicas=expected[0].label.replicas)
-    names = {record.label.name for record in expected}
+    keys = {(record.label.scopes, record.label.name) for record in expected}
+    shared = []
     for record in found:
-        if record.label.name not in names:
+        if (record.label.scopes, record.label.name) in keys:
+            shared.append(record)
+        else:  # The function has no output for it, so it goes on as a marker.
             emit(record.moved(lambda at: at if at < len(primals) else None), primals)
-    records = tallied(record for record in found if record.label.name in names)
+    records = tallied(shared)
+    # A rule that does not call the function leaves no choice but to run both.
     if jax.tree.flatten(jax.tree.map(jax.typeof, records)) != jax.tree.flatten(expected):
         _, records = body(*[jax.lax.stop_gradient(x) if _is_inexact(x) else x for x in primals])
     return result, records

@@ -87,10 +87,8 @@ class Arguments:
         for index in itertools.product(*map(range, layers)):
             parts = []
             for node in lineage:
-                parts += [
-                    node.name,
-                    *(str(i) for i, stack in zip(index, stacks, strict=True) if stack is node),
-                ]
+                parts.append(node.name)
+                parts += [str(i) for i, stack in zip(index, stacks, strict=True) if stack is node]
             yield index, join(*parts)
 
     def _stack(self, lineage: list[Place], scanned: tuple[int, ...], size: int) -> Place:
