@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+import shlex
 from pathlib import Path
 
 import mlflow
@@ -19,7 +20,7 @@ from jaxlog_tracking.cli import main
 from jaxlog_tracking.runs.format import read_manifest
 from jaxlog_tracking.testing import check_backend
 from tests.runs.made import make_run
-from tests.runs.outputs import Driver, run_python
+from tests.runs.outputs import Driver, run_python, wait_until
 
 SERVER = "http://127.0.0.1:9"
 
@@ -206,6 +207,24 @@ def test_quick_rows_share_a_request(server, monkeypatch):
     make_run({step: {"loss": 0.5} for step in range(500)})
     assert main(["sync", "run", "--to", "mlflow"]) == 0
     assert [len(json.loads(body)["metrics"]) for body in bodies(server, "log-batch")] == [1, 499]
+
+
+def test_a_row_that_waits_for_a_batch_goes_when_no_other_comes(server):
+    with Driver(MLflowBackend()) as run:
+        run.write(1, loss=0.5)
+        run.write(2, accuracy=0.9)
+        wait_until(lambda: any(b"accuracy" in body for body in bodies(server, "log-batch")))
+
+
+def test_the_suggested_command_names_the_server_and_experiment_but_no_password(server, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    monkeypatch.setattr(MLflowBackend, "start", lambda *_: 1 / 0)
+    with Driver(MLflowBackend(tracking_uri="http://me:secret@127.0.0.1:9", experiment="a b")) as run:
+        run.write(1, loss=0.5)
+    assert shlex.split(run.notices[0].partition("send them with: ")[2]) == [
+        *("env", "MLFLOW_TRACKING_URI=http://me:PASSWORD@127.0.0.1:9"),
+        *("jaxlog", "sync", str(run.dir), "--to", "mlflow", "--project", "a b"),
+    ]
 
 
 def test_a_refused_batch_is_reported_and_sync_sends_it(server):

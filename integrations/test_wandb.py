@@ -90,6 +90,38 @@ def test_active_run_is_used_and_left_open(server):
     assert not any("2" in metric for metric in server.run.config["_wandb"]["m"])
 
 
+def test_rows_that_an_active_run_lost_are_reported_and_sent_later_without_duplicates(server):
+    with wandb.init() as mine, Driver(WandbBackend()) as run:
+        write(run, [1])
+        wait_until(lambda: server.run.history)
+        server.stream_faults.append(400)
+        write(run, [2])
+        wait_until(lambda: "filestream: fatal" in Path(mine.settings.log_internal).read_text())
+    run_suggested_command(run.notices)
+    assert server.run.series("x") == halves([1, 2])
+
+
+def test_rows_that_an_active_run_loses_after_the_tracker_has_closed_can_be_sent(server):
+    with wandb.init(name="mine"), Driver(WandbBackend()) as run:
+        server.stream_faults.append(400)
+        write(run, [1])
+    assert not server.run.history
+    assert not cli.main(["sync", "run", "--to", "wandb"])
+    assert (server.run.series("x"), server.run.fields["displayName"]) == (halves([1]), "mine")
+
+
+def test_sync_in_offline_mode_does_not_count_as_sent(server, monkeypatch, capsys):
+    with Driver() as run:
+        write(run, [1, 2])
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_MODE", "offline")
+        assert cli.main(["sync", "run", "--to", "wandb"]) == 2
+        wandb.teardown()
+    assert "WANDB_MODE=online" in capsys.readouterr().err
+    assert not cli.main(["sync", "run", "--to", "wandb"])
+    assert server.run.series("x") == halves([1, 2])
+
+
 def test_two_trackers_at_once_and_replicas_in_one_group(server):
     config = [{"seed": 0}, {"seed": 1}]
     with (
@@ -164,6 +196,14 @@ def test_rows_refused_with_400_are_reported_and_sent_later_without_duplicates(se
     assert server.run.series("x") == halves([1, 2, 3, 4])
 
 
+def test_a_summary_that_arrived_without_its_rows_is_not_taken_for_them(server):
+    with Driver(WandbBackend()) as run:
+        write(run, [1, 2, 3])
+    del server.run.lines["wandb-history.jsonl"][2]
+    Driver(WandbBackend(), resume=True).output.close(False)
+    assert server.run.series("x") == halves([1, 2, 3])
+
+
 def test_outage_at_the_end_is_reported(server):
     with Driver(WandbBackend(settings={"finish_timeout": 1})) as run:
         write(run, [1])
@@ -183,6 +223,7 @@ def test_server_down_from_the_start_is_caught_up_with_when_it_returns(server, mo
         assert len(cells()) == 3
         # wandb makes a folder for each attempt.
         wait_until(lambda: len(list(Path("run/wandb").glob("run-*"))) > 1)
+        assert "cannot reach its server" in run.notices.pop()
         server.down = False
         wait_until(lambda: server.runs and server.run.history)
     assert (server.run.series("x"), run.notices) == (halves([1, 2]), [])
@@ -194,8 +235,8 @@ def test_server_down_throughout_is_reported(server):
     with Driver(WandbBackend(settings={"init_timeout": 1})) as run:
         write(run, [1, 2])
     server.down = False
-    assert "did not answer" in run.notices[0]
-    run_suggested_command(run.notices)
+    assert "did not answer" in run.notices[-1]
+    run_suggested_command(run.notices[-1:])
     assert server.run.series("x") == halves([1, 2])
 
 

@@ -80,6 +80,8 @@ class Backend(abc.ABC):
     _stays_local = False
     # Whether the replicas' copies share nothing, and are too slow to finish one after another.
     _thread_per_replica = False
+    # For a backend that gathers rows into batches: the seconds without a row after which it is flushed.
+    _flush_when_idle_for: float | None = None
 
     def start(self, run: RunInfo) -> None:  # noqa: B027
         """Called before the first row."""
@@ -96,6 +98,14 @@ class Backend(abc.ABC):
 
     def _check_setup(self) -> None:  # noqa: B027
         """Raise, on the user's thread and without side effects, if `start` has no chance."""
+
+    def _check_sync(self) -> None:
+        """`_check_setup` for `jaxlog sync`."""
+        self._check_setup()
+
+    def _sync_command(self, command: list[str]) -> list[str]:
+        """The `jaxlog sync` command, with what it needs to reach the same place as this object."""
+        return command
 
     def _prepare(self) -> None:  # noqa: B027
         """The part of starting that belongs on the user's thread. It must not wait for a server."""

@@ -9,7 +9,6 @@ import shlex
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from jaxlog_tracking.backends.base import Backend, RunInfo
@@ -42,8 +41,9 @@ class Fanout:
     ) -> None:
         self._store, self._writers, self._shared, self._at_exit = store, store.writers, shared, at_exit
         self._mirrors: list[dict[str, Mirror]] = [{} for _ in store.writers]
+        self._delivered_before = [dict(writer.manifest.delivered) for writer in store.writers]
         self._couriers: list[Courier] = []
-        self._reported: dict[str, object] = {}
+        self._told: dict[tuple[str, str], object] = {}
         self._closing = self._abandoned = False
         self._exit_began = self._deadline = math.inf
         for backend in backends:
@@ -72,12 +72,11 @@ class Fanout:
         for courier in self._couriers:
             courier.end_close(self._deadline)
         self._abandoned = True
-        for writer, mirrors in zip(self._writers, self._mirrors, strict=True):
+        for writer, mirrors, before in zip(self._writers, self._mirrors, self._delivered_before, strict=True):
             with writer.editing_manifest() as manifest:
                 for name, mirror in mirrors.items():
-                    step = _delivered(
-                        mirror, manifest.delivered.pop(name, -math.inf), writer.progress.last_step
-                    )
+                    manifest.delivered.pop(name, None)
+                    step = _delivered(mirror, before.get(name, -math.inf), writer.progress.last_step)
                     if step > -math.inf:
                         manifest.delivered[name] = int(step)
 
@@ -85,7 +84,7 @@ class Fanout:
         kind = name = backend_name(backend)
         while name in self._mirrors[0]:  # Two backends of one kind must not share their ids.
             name += "+"
-        report = functools.partial(self._report, kind)
+        report = functools.partial(self._report, backend, kind)
         try:
             backend._prepare()
         except Exception as error:
@@ -98,7 +97,8 @@ class Fanout:
             by_name[name] = Mirror(own, run, Feed(writer, QUEUE_BYTES // len(self._writers)), report)
             mirrors.append(by_name[name])
         groups = [[mirror] for mirror in mirrors] if backend._thread_per_replica else [mirrors]
-        self._couriers += [Courier(group, self._put_hook_first) for group in groups]
+        unreachable = functools.partial(self._report_unreachable, kind)
+        self._couriers += [Courier(group, self._put_hook_first, unreachable) for group in groups]
 
     def _run_info(self, writer: RunWriter, name: str) -> RunInfo:
         def save_ids(ids: Mapping[str, Any]) -> None:
@@ -122,13 +122,25 @@ class Fanout:
             save_ids=save_ids,
         )
 
-    def _report(self, name: str, cause: str) -> None:
-        # setdefault is atomic, so of several threads only one reports.
-        if self._reported.setdefault(name, token := object()) is token:
-            self._shared.notify(
-                f"The backend {name} {cause}, so it may lack rows. The run folder is not affected. Once "
-                f"the run has ended, send them with: {sync_command(self._shared.dir, name)}"
-            )
+    def _report(self, backend: Backend, name: str, cause: str) -> None:
+        command = backend._sync_command(["jaxlog", "sync", str(self._shared.dir), "--to", name])
+        self._tell_once(
+            (name, "lacks rows"),
+            f"The backend {name} {cause}, so it may lack rows. The run folder is not affected. Once the run "
+            f"has ended, send them with: {shlex.join(command)}",
+        )
+
+    def _report_unreachable(self, name: str, error: Exception) -> None:
+        self._tell_once(
+            (name, "unreachable"),
+            f"The backend {name} cannot reach its server ({error}). Training goes on, and the backend keeps "
+            "trying and will catch up from the run folder.",
+        )
+
+    def _tell_once(self, topic: tuple[str, str], message: str) -> None:
+        # setdefault is atomic, so of several threads only one tells.
+        if self._told.setdefault(topic, token := object()) is token:
+            self._shared.notify(message)
 
     def _put_hook_first(self) -> None:
         # Exit hooks run last in, first out, and wandb's own hook ends the service that our last row needs.
@@ -143,10 +155,6 @@ class Fanout:
                     self._exit_began = min(self._exit_began, time.monotonic())
                     if time.monotonic() > self._exit_began + self._shared.close_timeout / 2:
                         return
-
-
-def sync_command(folder: Path, name: str) -> str:
-    return shlex.join(["jaxlog", "sync", str(folder), "--to", name])
 
 
 def _delivered(mirror: Mirror, before: float, last_step: int | None) -> float:

@@ -80,10 +80,15 @@ class Mirror:
 class Courier:
     """The thread that serves some mirrors. It starts at once: no thread can start in an exit hook."""
 
-    def __init__(self, mirrors: Sequence[Mirror], on_started: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        mirrors: Sequence[Mirror],
+        on_started: Callable[[], None],
+        on_unreachable: Callable[[Exception], None],
+    ) -> None:
         self.mirrors = mirrors
         self.has_started = threading.Event()
-        self._on_started = on_started
+        self._on_started, self._on_unreachable = on_started, on_unreachable
         self._wake = threading.Event()
         self._closing = threading.Event()
         self._done = threading.Event()
@@ -115,12 +120,13 @@ class Courier:
         self._on_started()
         self.has_started.set()
         live = [mirror for mirror in self.mirrors if mirror.started]
-        closing = False
+        closing, patience = False, None
         while not closing:
-            self._wake.wait()
+            idle = not self._wake.wait(patience)
             self._wake.clear()
             closing = self._closing.is_set()
-            flush, self._flush_wanted = self._flush_wanted, False
+            flush, self._flush_wanted = self._flush_wanted or idle, False
+            patience = None if flush else self.mirrors[0].backend._flush_when_idle_for
             busy = live
             while busy := [mirror for mirror in busy if mirror.deliver(self._in_time)]:
                 pass
@@ -137,7 +143,9 @@ class Courier:
                 try:
                     mirror.backend.start(mirror.run)
                     mirror.started = True
-                except UnreachableError:
+                except UnreachableError as error:
+                    if not self._closing.is_set():
+                        self._on_unreachable(error)
                     if self._closing.wait(_RETRY_SECONDS):
                         raise
         if not mirror.started:

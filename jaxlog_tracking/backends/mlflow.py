@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ _MAX_PARAM_CHARS = 6000
 # A request may have a million bytes. Beside its key and value, an entry takes less than 150.
 _MAX_BYTES, _ENTRY_BYTES = 990_000, 150
 _SEND_SECONDS = 1.0
+_PLACE_VARIABLES = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID")
 
 
 class MLflowBackend(Backend):
@@ -36,6 +38,8 @@ class MLflowBackend(Backend):
     >>> backend = MLflowBackend(tracking_uri="sqlite:///mlflow.db", tags={"team": "vision"})
     """
 
+    _flush_when_idle_for = _SEND_SECONDS
+
     def __init__(
         self,
         *,
@@ -48,6 +52,15 @@ class MLflowBackend(Backend):
 
     def _check_setup(self) -> None:
         import_extra("mlflow", "mlflow")
+
+    def _sync_command(self, command: list[str]) -> list[str]:
+        # `mlflow.set_tracking_uri` and `mlflow.set_experiment` set these variables, for this process alone.
+        settings = {name: os.environ.get(name) for name in _PLACE_VARIABLES}
+        if uri := self._tracking_uri or settings["MLFLOW_TRACKING_URI"]:
+            settings["MLFLOW_TRACKING_URI"] = re.sub("(//[^/:]*:).*@", r"\1PASSWORD@", str(uri))
+        prefix = [f"{name}={value}" for name, value in settings.items() if value]
+        project = ["--project", self._experiment] if self._experiment else []
+        return [*(["env", *prefix] if prefix else []), *command, *project]
 
     def _prepare(self) -> None:
         # MLflow's active run belongs to the thread that started it.

@@ -39,7 +39,7 @@ def sync(
     `again` forgets what was sent before, so that the backend gets all of it as a new run.
     """
     paths = run_paths(path)
-    backend._check_setup()
+    backend._check_sync()
     backend._prepare()
     sent = 0
     for found in paths:
@@ -86,8 +86,8 @@ def _send(
         write_manifest(folder, manifest)
     done = manifest.delivered.get(name)
     total, rows = _rows_after(source, done)
-    # These two look for gaps as they start: what W&B took offline never reached its server.
-    if done is not None and not total and name not in ("wandb", "tensorboard"):
+    # TensorBoard may still have rows to forget, after a rewind that it had no part in.
+    if done is not None and not total and name != "tensorboard":
         return 0
 
     def save_ids(ids: Mapping[str, Any]) -> None:

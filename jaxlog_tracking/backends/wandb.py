@@ -7,11 +7,13 @@ import math
 import re
 import secrets
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxlog_tracking.backends.base import Backend, RunInfo, UnreachableError
-from jaxlog_tracking.backends.wandb_login import active_run, check_login, given_settings, is_offline
+from jaxlog_tracking.backends.wandb_login import active_run, api_key, check_login, given_settings, is_offline
+from jaxlog_tracking.backends.wandb_queries import last_row
 from jaxlog_tracking.backends.wandb_values import STEP_METRIC, wandb_values
 from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError, import_extra, suggest
 from jaxlog_tracking.rows import Row
@@ -69,9 +71,10 @@ class WandbBackend(Backend):
             self.run.define_metric("*", step_metric=STEP_METRIC)
         self.run.define_metric(STEP_METRIC)
         if not self.run.disabled:  # A disabled run makes these up.
-            run.save_ids({key: getattr(self.run, key) or None for key in _ID_FIELDS})
-        self._stays_local = self.run.offline or self.run.disabled
-        self._fills_gaps = self._adopted is None and not self._stays_local
+            _save_ids(run, {key: getattr(self.run, key) for key in (*_ID_FIELDS, "name")})
+        # An adopted run uploads after we have closed, so nothing is known of what arrives.
+        self._stays_local = self.run.offline or self.run.disabled or self._adopted is not None
+        self._fills_gaps = not self._stays_local
         if self._fills_gaps:
             self._fill_gap(run)
 
@@ -90,11 +93,10 @@ class WandbBackend(Backend):
         self.run.log(values)
 
     def close(self, failed: bool) -> None:
-        if self._adopted is not None:
-            self._adopted = None
-            return
+        adopted, self._adopted = self._adopted, None
         log = Path(self.run.settings.log_internal)
-        self.run.finish(exit_code=int(failed))
+        if adopted is None:
+            self.run.finish(exit_code=int(failed))
         if refusal := _upload_error(log):
             raise JaxLogRuntimeError(f"wandb gave up on an upload: {refusal}")
 
@@ -106,6 +108,17 @@ class WandbBackend(Backend):
                 f"WandbBackend takes the options of wandb.init, which has no {name!r}.{suggest(name, known)}"
             )
         check_login(self.options, wandb.Settings().base_url)
+
+    def _check_sync(self) -> None:
+        if is_offline(self.options):
+            raise JaxLogRuntimeError(
+                "W&B is set to offline or disabled, so nothing would reach it. Set WANDB_MODE=online."
+            )
+        self._check_setup()
+
+    def _sync_command(self, command: list[str]) -> list[str]:
+        url = given_settings(self.options).get("base_url")
+        return ["env", f"WANDB_BASE_URL={url}", *command] if url else command
 
     def _prepare(self) -> None:
         # Which run is active must not depend on how soon the background thread gets going.
@@ -124,7 +137,7 @@ class WandbBackend(Backend):
         for overrides in (chosen, run.ids):
             options |= {key: value for key, value in overrides.items() if value is not None}
         # Saved first, so that `jaxlog sync` and a resumed run find the same run whatever happens next.
-        run.save_ids({key: options.get(key) for key in _ID_FIELDS})
+        _save_ids(run, options)
         options["settings"] = self._settings(run)
         if options["id"] != self._new_id and not is_offline(self.options):
             options.setdefault("resume", "allow")
@@ -155,11 +168,15 @@ class WandbBackend(Backend):
         return settings | given_settings(self.options)
 
     def _fill_gap(self, run: RunInfo) -> None:
-        """Send the kept rows that the server lacks. It holds those up to the last one in its summary."""
-        summary = self.run.summary if self.run.resumed else {}
-        step, wall_time = summary.get(STEP_METRIC), summary.get("_timestamp")
-        if isinstance(step, int | float) and isinstance(wall_time, int | float):
-            self._arrived_until = (step, wall_time)
+        """Send the kept rows that the server lacks."""
+        if self.run.resumed:
+            # A summary can arrive without its rows, so it serves only where the history does not tell.
+            key, summary = api_key(self.options), self.run.summary
+            if not key or (last := last_row(self.run, key)) is None:
+                last = summary
+            step, wall_time = last.get(STEP_METRIC, summary.get(STEP_METRIC)), last.get("_timestamp")
+            if isinstance(step, int | float) and isinstance(wall_time, int | float):
+                self._arrived_until = (step, wall_time)
         if not run.live:
             return
         if run.resume_step is not None and (run.dir / METRICS_FILE).exists():
@@ -168,6 +185,12 @@ class WandbBackend(Backend):
                     self.write(row)
         # A new row must not be taken for an old one, whatever the clock of this host says.
         self._arrived_until = (-math.inf, -math.inf)
+
+
+def _save_ids(run: RunInfo, fields: Mapping[str, Any]) -> None:
+    ids = {key: fields.get(key) or None for key in _ID_FIELDS}
+    # Taking the run up again must not rename it.
+    run.save_ids(ids if fields.get("name") in (None, run.name) else ids | {"name": fields["name"]})
 
 
 def _upload_error(log: Path) -> str | None:

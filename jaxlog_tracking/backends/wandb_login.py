@@ -1,21 +1,18 @@
 """Whether W&B can start without asking for a key. For offline CSV mode, nothing here imports wandb."""
 
-import base64
 import configparser
 import contextlib
-import json
 import netrc
 import os
 import sys
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from jaxlog_tracking.backends.wandb_queries import is_refused
 from jaxlog_tracking.errors import JaxLogRuntimeError
 
-_PROBE_SECONDS = 3.0
 # The names of the hosted service, whose logins wandb takes for one another.
 _HOSTED = ("api.forge.coreweave.com", "forge.coreweave.com", "api.wandb.ai")
 _WAYS_OUT = (
@@ -28,8 +25,8 @@ def check_login(options: Mapping[str, Any], default_url: str) -> None:
     """Raise if there are no credentials, or if the server refuses them. A server that is down is no error."""
     if not has_credentials(options):
         raise JaxLogRuntimeError(f"There are no W&B credentials (no API key). {_WAYS_OUT}")
-    url, key = str(_setting("base_url", options) or default_url).rstrip("/"), _api_key(options)
-    if key and active_run() is None and not is_offline(options) and _is_refused(url, key):
+    url, key = str(_setting("base_url", options) or default_url).rstrip("/"), api_key(options)
+    if key and active_run() is None and not is_offline(options) and is_refused(url, key):
         raise JaxLogRuntimeError(f"The W&B server at {url} refused the credentials (API key). {_WAYS_OUT}")
 
 
@@ -38,7 +35,7 @@ def has_credentials(options: Mapping[str, Any]) -> bool:
     return bool(
         active_run() is not None
         or is_offline(options)
-        or _api_key(options)
+        or api_key(options)
         or _setting("identity_token_file", options)
     )
 
@@ -78,7 +75,7 @@ def _config_dir() -> Path:
     return Path(os.path.expanduser(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")))
 
 
-def _api_key(options: Mapping[str, Any]) -> str | None:
+def api_key(options: Mapping[str, Any]) -> str | None:
     if key := _setting("api_key", options):
         return str(key)
     host = urlsplit(_setting("base_url", options) or "").netloc
@@ -88,33 +85,3 @@ def _api_key(options: Mapping[str, Any]) -> str | None:
             for login in filter(None, map(netrc.netrc(os.path.expanduser(path)).authenticators, hosts)):
                 return login[2]
     return None
-
-
-def _is_refused(url: str, key: str) -> bool:
-    import urllib.error
-    import urllib.request
-
-    query = {"operationName": "Viewer", "query": "query Viewer { viewer { id } }", "variables": {}}
-    token = base64.b64encode(f"api:{key.strip()}".encode()).decode()
-    refused = threading.Event()
-
-    def ask() -> None:
-        # Any other failure is wandb's to retry or report.
-        with contextlib.suppress(Exception):
-            request = urllib.request.Request(f"{url}/graphql", json.dumps(query).encode())
-            request.add_header("Content-Type", "application/json")
-            request.add_unredirected_header("Authorization", f"Basic {token}")
-            try:
-                with urllib.request.urlopen(request, timeout=_PROBE_SECONDS) as response:
-                    if json.load(response) == {"data": {"viewer": None}}:
-                        refused.set()
-            except urllib.error.HTTPError as error:
-                with error:
-                    if error.code == 401:
-                        refused.set()
-
-    # The socket's timeout does not cover looking up the host's name.
-    asking = threading.Thread(target=ask, name="jaxlog-login", daemon=True)
-    asking.start()
-    asking.join(_PROBE_SECONDS)
-    return refused.is_set()

@@ -1,5 +1,6 @@
 """`jaxlog plot`, `jaxlog compare` and `jaxlog sync`."""
 
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -47,6 +48,9 @@ def sync(args: Namespace) -> int:
         raise JaxLogValueError(
             f"{args.to!r} is not a mirror. Send to wandb, tensorboard, mlflow or a plugin."
         )
+    if ":" in args.to:
+        # The training script found its modules there, and an installed command does not look.
+        sys.path.append(str(Path.cwd()))
     backend = make_backend(args.to)
     console = Console(stderr=True)
     quiet = not console.is_terminal or args.to == "console"

@@ -75,6 +75,10 @@ class RunWriter:
             self._room -= size
             self._media_lines += len(media)
             self.progress.add_step(row.step)
+            # A resumed run may add to a step that was sent, which `jaxlog sync` must then send again.
+            for name, step in self.manifest.delivered.items():
+                if row.step <= step:
+                    self.manifest.delivered[name], self._manifest_is_stale = row.step - 1, True
             return place
 
     @contextlib.contextmanager

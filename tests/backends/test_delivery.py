@@ -185,6 +185,7 @@ def test_start_is_tried_again_while_the_server_is_unreachable(monkeypatch):
     with Driver(backend) as run:
         run.write(1, x=1)
         wait_until(lambda: backend.rows)
+        assert "cannot reach its server" in run.notices.pop()
     assert (len(backend.runs), run.notices) == (3, [])
 
 

@@ -1,4 +1,6 @@
 import math
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -112,3 +114,28 @@ def test_a_run_that_is_being_written_is_refused(jaxlog):
     with Driver():
         assert "once that has ended" in jaxlog(f"sync run {TO_STORE}", code=2).err
     assert not Store.runs
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_value_added_to_a_step_that_was_sent_is_sent_too(killed, jaxlog):
+    jaxlog(f"sync {make_run(ROWS)} {TO_STORE}")
+    with Driver(resume=True) as run:
+        run.write(3, accuracy=0.9)
+        shutil.copytree("run", "killed")
+    jaxlog(f"sync {'killed' if killed else 'run'} {TO_STORE}")
+    assert (Store.runs[1].resume_step, steps()[4:]) == (2, [3, 4])
+    assert Store.rows[4].values["accuracy"] == 0.9
+
+
+def test_a_mirror_that_took_the_added_value_is_up_to_date(jaxlog):
+    jaxlog(f"sync {make_run(ROWS)} {TO_STORE}")
+    with Driver(Store(), resume=True) as run:
+        run.write(3, accuracy=0.9)
+    assert "is up to date" in jaxlog(f"sync run {TO_STORE}").out
+
+
+def test_a_backend_in_the_working_directory_is_found(jaxlog, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))  # As under the installed command.
+    Path("beside_the_script.py").write_text(f"from {__name__} import Store")
+    jaxlog(f"sync {make_run(ROWS)} --to beside_the_script:Store")
+    assert steps() == [1, 2, 3, 4]
