@@ -191,6 +191,11 @@ def _as_batch(array: NDArray[Any]) -> NDArray[Any]:
                 f"An Image of shape {shape} is ambiguous. For one picture with its channels first, pass "
                 f"x.transpose(1, 2, 0); for {shape[0]} grey pictures, pass x[..., None]."
             )
+        if shape[-1] == 2:
+            raise JaxLogValueError(
+                f"An Image of shape {shape} is ambiguous. For one picture with two channels, pass one of "
+                "them, such as x[..., 0]; for grey pictures that are two pixels wide, pass x[..., None]."
+            )
         return array[..., None]
     raise JaxLogValueError(
         f"An Image cannot have shape {shape}. Pass (height, width), (height, width, channels) or "

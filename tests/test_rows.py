@@ -98,6 +98,7 @@ def test_figure_and_palette_picture():
     ("data", "message"),
     [
         (np.zeros((3, 8, 8)), r"\(3, 8, 8\) is ambiguous.*transpose"),
+        (np.zeros((8, 8, 2)), r"\(8, 8, 2\) is ambiguous.*two channels"),
         (np.zeros((2, 3, 8, 8)), r"shape \(2, 3, 8, 8\)"),
         (np.zeros(8), r"shape \(8,\)"),
         (np.zeros((0, 8)), r"shape \(0, 8\)"),

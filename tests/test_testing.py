@@ -68,7 +68,8 @@ def test_timing_and_rate_keys_are_ignored():
 
 
 @pytest.mark.parametrize(
-    ("text", "ignore"), [("step,loss\n", ()), ("step,time/steps_per_sec\n1,2\n", ()), (EXPECTED, "*")]
+    ("text", "ignore"),
+    [("step,loss\n", ()), ("step,time/steps_per_sec,time/count\n1,2,1\n", ()), (EXPECTED, "*")],
 )
 def test_nothing_to_compare_is_a_failure(text, ignore):
     assert report(text, text, ignore=ignore)[0].startswith("nothing to compare")

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from jaxlog_tracking.cli.arguments import make_parser
+from jaxlog_tracking.cli.arguments import parse
 from jaxlog_tracking.errors import JaxLogError, JaxLogWarning
 from jaxlog_tracking.runs.terminal import printable
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("default", JaxLogWarning)
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            args = make_parser().parse_args(argv)
+            args = parse(argv)
             code: int = args.handler(args)
         sys.stdout.flush()
         return code

@@ -1,7 +1,7 @@
 """The command's arguments and help."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
@@ -38,7 +38,18 @@ class _Parser(argparse.ArgumentParser):
         raise JaxLogValueError(f"{message}. See: {self.prog} --help")
 
 
-def make_parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _make_parser()
+    args, extra = parser.parse_known_args(argv)
+    # Before Python 3.12, argparse does not take the glob in `show RUN --curves loss`.
+    if args.handler is show and not any(word.startswith("-") for word in extra):
+        args.globs = [*args.globs, *extra]
+    elif extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    return args
+
+
+def _make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="jaxlog",
         description="Look at, compare and send the runs of jaxlog-tracking.",

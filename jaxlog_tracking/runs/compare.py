@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxlog_tracking.errors import JaxLogValueError
-from jaxlog_tracking.rows import SPEED_KEY
+from jaxlog_tracking.rows import COUNT_KEY, SPEED_KEY
 from jaxlog_tracking.runs.patterns import as_patterns, matches
 from jaxlog_tracking.runs.source import Source
 from jaxlog_tracking.runs.terminal import printable
@@ -67,7 +67,7 @@ def _keys_to_compare(actual: Source, expected: Source, ignore: list[str]) -> lis
 def _differences(
     actual: Source, expected: Source, keys: list[str], rtol: float, atol: float
 ) -> Iterator[str]:
-    if not keys:
+    if keys in ([], [COUNT_KEY]):
         yield "nothing to compare: no values are left beside timing and ignored keys"
     in_actual, in_expected = _logged_keys(actual), _logged_keys(expected)
     for key in keys:

@@ -5,7 +5,6 @@ lines, in any order, and a last line without a line break is torn: readers must 
 """
 
 import contextlib
-import dataclasses
 import json
 import os
 import re
@@ -72,7 +71,14 @@ def read_manifest(folder: Path) -> Manifest:
             f"{path} has format version {version}, and this release knows versions up to {FORMAT_VERSION}. "
             "Upgrade with: pip install --upgrade jaxlog-tracking"
         )
-    return Manifest(**{f.name: stored[f.name] for f in dataclasses.fields(Manifest) if f.name in stored})
+    fields = {name: stored.get(name, default) for name, default in vars(Manifest()).items()}
+    for name, default in vars(Manifest()).items():
+        if default is not None and not isinstance(fields[name], type(default)):
+            raise JaxLogValueError(
+                f"{path} has {name}={fields[name]!r:.60}, where a {type(default).__name__} belongs. Correct or "
+                "remove that field."
+            )
+    return Manifest(**fields)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

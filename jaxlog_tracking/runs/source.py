@@ -108,14 +108,17 @@ def _load(path: Path, live: bool) -> Source:
     manifest = read_manifest(file.parent) if is_ours else alone
     notes: list[str] = []
 
-    def keep_unended(line: int) -> bool:
+    def keep_unended(line: int, has_all_cells: bool) -> bool:
         # The tracker ends every line, so in its folder this one is torn. Elsewhere, editors leave these.
+        keep = has_all_cells and not is_ours and not live
         if manifest.status != "running":
-            outcome = "It is left out" if is_ours else "It is read, but its last value may be cut short"
+            outcome = "It is read, but its last value may be cut short" if keep else "It is left out"
             notes.append(f"line {line}: no line break at the end. {outcome}; add one if the line is whole.")
-        return not is_ours and not live
+        return keep
 
-    table = read_table(file, keep_unended, notes.append) if file.exists() else EMPTY
+    # A tracker makes run.json first, so only a run that is starting may lack its table.
+    is_starting = manifest.status == "running" and not file.exists()
+    table = EMPTY if is_starting else read_table(file, keep_unended, notes.append)
     if table is EMPTY and not is_ours and not live:
         raise JaxLogValueError(f"{file} is empty.")
     for note in dict.fromkeys(notes):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxlog_tracking.cli.arguments import make_parser
+from jaxlog_tracking.cli.arguments import parse
 from tests.runs.made import make_file, make_run
 
 
@@ -16,7 +16,7 @@ def test_help_has_examples_that_parse(command, jaxlog, capsys):
     examples = capsys.readouterr().out.split("examples:\n")[1].splitlines()
     assert len(examples) >= 2
     for example in examples:
-        assert make_parser().parse_args(shlex.split(example)[1:]).handler.__name__.startswith(command)
+        assert parse(shlex.split(example)[1:]).handler.__name__.startswith(command)
 
 
 @pytest.mark.parametrize(

@@ -109,3 +109,8 @@ def test_following_a_file_shows_no_torn_value_and_ends_on_ctrl_c():
         finally:
             process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
+
+
+def test_globs_may_stand_on_both_sides_of_an_option(jaxlog):
+    make_run({1: {"a": 1, "b": 2, "c": 3}})
+    assert list(json.loads(jaxlog("show run a --json c").out)["keys"]) == ["a", "c"]

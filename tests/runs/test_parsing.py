@@ -124,6 +124,7 @@ def test_another_number_settles_the_decimal_mark(text, value, monkeypatch):
         ),
         ("step;x\n1;1,234\n", "line 2: .* is ambiguous"),
         ("step;x\n1;1.234\n", "line 2: .* is ambiguous"),
+        ("step\tx\n500\t1\n1.000\t2\n", "line 3: .* is ambiguous"),
         ("step;x;y;z\n1;0.5;0,5;1,234\n", "line 2: in column 'z', .* is ambiguous"),
         ("step;x\n1;0,5\n2;0.5\n", "line 3: .* decimal point, but line 2 implies a decimal comma"),
         ("step,x\n1,0,5\n", "line 2: the header on line 1 has 2 cells, and this has 3. Numbers with commas"),

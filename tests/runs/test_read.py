@@ -2,6 +2,7 @@ import json
 import math
 import os
 import threading
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -133,9 +134,19 @@ def test_an_unended_line_in_a_finished_folder_is_left_out_with_a_warning():
 
 
 def test_an_unended_line_in_a_file_on_its_own_is_read_only_if_it_has_all_cells():
-    assert contents(make_file("step,a,b\n1,2,3\n2,4")) == {"a": {1: 2}, "b": {1: 3}}
+    with pytest.warns(JaxLogWarning, match="line 3: no line break at the end. It is left out"):
+        assert contents(make_file("step,a,b\n1,2,3\n2,4")) == {"a": {1: 2}, "b": {1: 3}}
     with pytest.warns(JaxLogWarning, match="line 3: no line break at the end. It is read"):
         assert contents(make_file("step,a\n1,2\n2,4")) == {"a": {1: 2, 2: 4}}
+
+
+def test_a_damaged_folder_is_refused_and_not_read_as_empty():
+    (make_run(ROWS) / "metrics.csv").unlink()
+    with pytest.raises(OSError, match=r"metrics\.csv: No such file"):
+        read_run("run")
+    Path("run/run.json").write_text('{"format_version": 1, "reducers": null}')
+    with pytest.raises(ValueError, match="reducers=None, where a dict belongs"):
+        read_run("run")
 
 
 def test_a_newer_format_is_refused_by_name():

@@ -13,8 +13,8 @@ from jaxlog_tracking.runs.parsing.plain import Cells, parse_plain
 
 def shared_notation(blocks: Iterable[Block], header: Header) -> list[Notation]:
     """The same for every column. Reads only as far as the first number that shows the decimal mark."""
-    # Spreadsheets separate with semicolons where the point groups thousands.
-    unknown = Notation(None, point_by_default=header.delimiter != ";")
+    # Spreadsheets separate with semicolons or tabs where the point groups thousands.
+    unknown = Notation(None, point_by_default=header.delimiter not in ";\t")
     return [next((notation for _, notation in _evidence(blocks, header)), unknown)] * len(header.cells)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from io import TextIOWrapper
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +16,14 @@ from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.runs.format import unescape_key
 from jaxlog_tracking.runs.parsing.blocks import Block, LineError, encodings_of, read_blocks
 from jaxlog_tracking.runs.parsing.cells import CellParser, notation_by_column, shared_notation
-from jaxlog_tracking.runs.parsing.header import Header, find_header
+from jaxlog_tracking.runs.parsing.header import Header, find_header, is_filler
 from jaxlog_tracking.runs.parsing.numbers import OtherMarkError
 from jaxlog_tracking.runs.parsing.plain import Cells
 
 MAX_BYTES = 2 << 30
 MAX_CELLS = 250_000_000
+
+KeepUnended: TypeAlias = Callable[[int, bool], bool]
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ class Table:
 EMPTY = Table(np.empty(0, np.int64), {}, np.empty((0, 0)), np.empty((0, 0), np.bool_))
 
 
-def read_table(path: Path, keep_unended: Callable[[int], bool], notify: Callable[[str], None]) -> Table:
-    """`keep_unended(line)` decides on a last line that has all its cells but no line break."""
+def read_table(path: Path, keep_unended: KeepUnended, notify: Callable[[str], None]) -> Table:
+    """`keep_unended(line, has_all_cells)` decides on a last line that has no line break."""
     size = path.stat().st_size
     if size > MAX_BYTES:
         raise _too_large(path, f"{size / 2**30:.1f} GiB", f"{MAX_BYTES / 2**30:g} GiB")
@@ -60,9 +63,9 @@ def read_table(path: Path, keep_unended: Callable[[int], bool], notify: Callable
     raise JaxLogValueError(f"{path} is not text in {tried}. Save it as CSV in UTF-8.")
 
 
-def _read(file: TextIOWrapper, keep_unended: Callable[[int], bool], notify: Callable[[str], None]) -> Table:
+def _read(file: TextIOWrapper, keep_unended: KeepUnended, notify: Callable[[str], None]) -> Table:
     first = next(read_blocks(file), None)
-    if first is None or not (first.ended or keep_unended(1)):
+    if first is None or not (first.ended or keep_unended(1, True)):
         return EMPTY
     header = find_header(first)
 
@@ -70,7 +73,7 @@ def _read(file: TextIOWrapper, keep_unended: Callable[[int], bool], notify: Call
         for block in read_blocks(file):
             if block.first_line < header.next_line:
                 block = block.from_line(header.next_line)
-            if block.ended or (_has_all_cells(block, header) and keep_unended(block.first_line)):
+            if block.ended or _is_kept(block, header, keep_unended):
                 yield block
 
     try:
@@ -86,9 +89,9 @@ def _read(file: TextIOWrapper, keep_unended: Callable[[int], bool], notify: Call
     return _by_step(values[:, header.step].astype(np.int64), columns, values, present)
 
 
-def _has_all_cells(block: Block, header: Header) -> bool:
-    records = block.records(header.delimiter)
-    return any(len(cells) >= len(header.cells) and "".join(cells).strip() for _, cells in records)
+def _is_kept(block: Block, header: Header, keep_unended: KeepUnended) -> bool:
+    records = (cells for _, cells in block.records(header.delimiter) if not is_filler(cells))
+    return any(keep_unended(block.first_line, len(cells) >= len(header.cells)) for cells in records)
 
 
 def _stack(path: str, parts: Iterator[Cells], width: int) -> Cells:
