@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+import numpy as np
+
 from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.stateful import slots
 from jaxlog_tracking.stateful.cells import State
@@ -25,6 +27,7 @@ class StateTrace:
     def __init__(self) -> None:
         self._kinds: dict[State, str] = {}
         self._originals: dict[State, slots.Slot] = {}
+        self._as_read: dict[State, slots.Slot] = {}
         self._created: set[State] = set()
 
     @property
@@ -58,11 +61,15 @@ class StateTrace:
     def _note(self, cell: State, kind: str) -> None:
         if cell in self._created or cell in self._originals:
             return
-        self._kinds[cell] = kind
+        is_new, self._kinds[cell] = cell not in self._kinds, kind
         if kind == "write":
             # In a compiled function the value to go back to has to be an input, so it counts as read.
             layers = slots.thread.layers
-            self._originals[cell] = layers[-1].read(cell) if layers else slots.peek(cell)
+            present = layers[-1].read(cell) if layers else slots.peek(cell)
+            self._originals[cell] = self._as_read.pop(cell, present)
+        elif is_new and isinstance((slot := slots.peek(cell)).value, np.ndarray | list):
+            # `cell.value += x` changes these in place, before it assigns them.
+            self._as_read[cell] = slot._replace(value=slot.value.copy())
 
     def _ignore(self, cell: State) -> None:
         self._created.add(cell)

@@ -100,6 +100,15 @@ def test_a_trace_notes_cells_in_order():
         trace.collect_values("written")
 
 
+def test_a_trace_recovers_what_augmented_assignment_changes_in_place():
+    array, items = State(np.zeros(2)), State([1])
+    with StateTrace() as trace:
+        array.value += 1
+        items.value += [2]
+    trace.recovery_original_values()
+    assert (array.value.tolist(), items.value) == ([0, 0], [1])
+
+
 def test_traces_nest():
     a = State(1)
     with StateTrace() as outer:
