@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test check docs bench
+.PHONY: demo test check check-install docs bench
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py --dir runs/demo
@@ -19,6 +19,9 @@ check: $(VENV)/check.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/mkdocs build --strict --quiet
+
+check-install: | $(BIN)/uv
+	bash .ci/check-install $(BIN)/uv
 
 docs: $(VENV)/check.installed
 	$(BIN)/mkdocs serve

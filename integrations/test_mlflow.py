@@ -232,7 +232,9 @@ def test_a_refused_batch_is_reported_and_sync_sends_it(server):
     server.replace("POST", url, status=400, json={"error_code": "BAD_REQUEST"})
     with Driver(MLflowBackend()) as run:
         run.write(1, loss=0.5)
+        run.write(2, loss=0.25)  # It is still waiting at close.
     (notice,) = run.notices
+    assert json.loads(bodies(server, "runs/update")[-1])["status"] == "FINISHED"
     assert re.search("BAD_REQUEST.*jaxlog sync .*run --to mlflow", notice)
     server.replace("POST", url, json={})
     server.calls.reset()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from integrations.wandb_server import WandbServer
+from integrations.wandb_server import connected
 from jaxlog_tracking import Histogram, Image, Text
 from jaxlog_tracking.cli import main
 from jaxlog_tracking.testing import check_backend
@@ -69,12 +69,8 @@ def test_a_file_from_a_spreadsheet_goes_to_tensorboard(path, notes):
 
 
 @pytest.fixture
-def wandb_server(monkeypatch, tmp_path):
-    with WandbServer() as server:
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-            monkeypatch.setenv(name, str(tmp_path / "home"))
+def wandb_server(monkeypatch):
+    with connected(monkeypatch) as server:
         yield server
 
 

@@ -2,6 +2,7 @@
 
 import io
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -145,6 +146,14 @@ def test_resume_continues_the_run_and_drops_no_new_row(server):
     assert (server.run.series("x"), server.run.config["lr"]) == (halves([1, 2, 3, 2, 3, 4]), 2)
 
 
+def test_resume_after_a_row_for_an_earlier_step_repeats_nothing(server):
+    with Driver(WandbBackend()) as run:
+        write(run, [1, 2, 3])
+        run.write(1, accuracy=0.5)
+    Driver(WandbBackend(), resume=True).output.close(False)
+    assert server.run.series("x") == halves([1, 2, 3])
+
+
 def test_offline_segments_share_an_id_and_upload_as_one_run(server):
     for steps, start_step in (([1, 2, 3], 0), ([3, 4], 2)):
         with Driver(WandbBackend(mode="offline"), resume=True, start_step=start_step) as run:
@@ -199,8 +208,10 @@ def test_rows_refused_with_400_are_reported_and_sent_later_without_duplicates(se
 def test_a_summary_that_arrived_without_its_rows_is_not_taken_for_them(server):
     with Driver(WandbBackend()) as run:
         write(run, [1, 2, 3])
+        wait_until(lambda: server.runs and len(server.run.history) == 3)
+        shutil.copytree("run", "killed", ignore=shutil.ignore_patterns("wandb"))
     del server.run.lines["wandb-history.jsonl"][2]
-    Driver(WandbBackend(), resume=True).output.close(False)
+    Driver(WandbBackend(), dir="killed", resume=True).output.close(False)
     assert server.run.series("x") == halves([1, 2, 3])
 
 

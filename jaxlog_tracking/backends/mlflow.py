@@ -103,9 +103,11 @@ class MLflowBackend(Backend):
             self._sent_at = time.monotonic()
 
     def close(self, failed: bool) -> None:
-        self.flush()
-        if not self._adopted:
-            self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+        try:
+            self.flush()
+        finally:
+            if not self._adopted:
+                self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
         if self._lost:
             raise JaxLogRuntimeError("MLflow did not take some of the rows.")
 

@@ -17,7 +17,7 @@ from jaxlog_tracking.backends.wandb_queries import last_row
 from jaxlog_tracking.backends.wandb_values import STEP_METRIC, wandb_values
 from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError, import_extra, suggest
 from jaxlog_tracking.rows import Row
-from jaxlog_tracking.runs.format import METRICS_FILE
+from jaxlog_tracking.runs.format import METRICS_FILE, read_manifest
 from jaxlog_tracking.runs.stored import merged_rows
 
 _ID_FIELDS = ("id", "entity", "project")
@@ -180,11 +180,17 @@ class WandbBackend(Backend):
         if not run.live:
             return
         if run.resume_step is not None and (run.dir / METRICS_FILE).exists():
-            for row in merged_rows(run.dir):
+            for row in merged_rows(run.dir, self._known_until(run) + 1):
                 if row.step <= run.resume_step:
                     self.write(row)
         # A new row must not be taken for an old one, whatever the clock of this host says.
         self._arrived_until = (-math.inf, -math.inf)
+
+    def _known_until(self, run: RunInfo) -> float:
+        """The step up to which `run.json` vouches for the server's rows."""
+        manifest = read_manifest(run.dir)
+        ours = (name for name, ids in manifest.backends.items() if ids.get("id") == self.run.id)
+        return manifest.delivered.get(next(ours, ""), -math.inf) if self.run.resumed else -math.inf
 
 
 def _save_ids(run: RunInfo, fields: Mapping[str, Any]) -> None:

@@ -31,7 +31,9 @@ def _at_unit_scale(fn: Callable[[jax.Array, Axes], jax.Array], x: jax.Array, axe
     """`fn(x)` for a `fn` that scales as `x` does, without its squares and sums overflowing or vanishing."""
     tiny = float(np.finfo(x.dtype).tiny)
     unit = without_mantissa(jnp.abs(x).max(axes)).clip(tiny, 1 / tiny)
-    return jnp.multiply(fn(x * jnp.expand_dims(1 / unit, axes), axes), unit)
+    # Without the `where`, XLA squares the two factors apart if they are constants, and gets 0 * inf.
+    scaled = jnp.where(x == 0, 0, x * jnp.expand_dims(1 / unit, axes))
+    return jnp.multiply(fn(scaled, axes), unit)
 
 
 def _plain_norm(x: jax.Array, axes: Axes) -> jax.Array:

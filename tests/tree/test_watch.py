@@ -62,6 +62,14 @@ def test_the_norm_that_accelerators_compute(scale):
     assert float(statistics._at_unit_scale(statistics._plain_norm, x, (0, 1))) == close(expected(x)["w/norm"])
 
 
+@pytest.mark.parametrize("value", [0, 1e30, 1e-30])
+def test_arrays_that_the_compiler_knows_to_be_constant(value):
+    found = jax.jit(lambda: named_logs(watch({"w": jnp.full(4, value, np.float32)}, ("norm", "rms"))))()
+    assert [float(found[key]) for key in ("w/rms", "w/norm", "global_norm")] == close(
+        [value, 2 * value, 2 * value]
+    )
+
+
 def test_a_narrow_spread_far_from_zero():
     x = jnp.asarray(1e6 + NOISE, np.float32)
     assert float(watch({"w": x}, SCALARS)["w/std"].data) == close(expected(x)["w/std"], 1e-4)

@@ -134,6 +134,12 @@ def test_inside_a_partition_only_its_own_parameters_are_watched():
     assert not [key for key in found if "body" in key]
 
 
+def test_a_frozen_part_has_updates_of_zero():
+    tx = optax.partition({"slow": optax.set_to_zero(), "fast": optax.sgd(1)}, LABELS)
+    found, _ = train(watch_optimizer(tx), 1)
+    assert found["updates/body/norm"] == found["updates/body/ratio"] == {1: 0}
+
+
 def test_every_counts_only_fresh_statistics():
     found, _ = train(watch_optimizer(injected(optax.sgd), stats=("norm", "max_abs"), every=3), 10, every=2)
     measured_in = {4: 3, 6: 6, 10: 9}

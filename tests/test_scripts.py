@@ -1,0 +1,41 @@
+"""The benchmarks and the remaining examples, at sizes that only show that they run."""
+
+import numpy as np
+
+from benchmarks import logging_cost, scaling, soak
+from examples import many_seeds
+from jaxlog_tracking import read_run
+
+
+def test_all_contestants_give_the_same_means(capsys):
+    logging_cost.main(
+        [
+            "--quick",
+            "--rounds",
+            "1",
+            "--keys",
+            "2",
+            "--workloads",
+            "tiny",
+            "--sections",
+            "loops",
+            "walk",
+            "scan",
+        ]
+    )
+    assert "tracker.scan / summed in the carry" in capsys.readouterr().out
+
+
+def test_scaling_and_soak(capsys):
+    scaling.main(["--devices", "1", "--replicas", "2", "--rounds", "1"])
+    soak.main(["--steps", "200", "--keys", "2"])
+    output = capsys.readouterr().out
+    assert "2 replicas" in output
+    assert "after the first tenth" in output
+
+
+def test_each_seed_learns_in_its_own_way():
+    many_seeds.main(["--seeds", "2", "--steps", "300", "--dir", "seeds"])
+    losses = np.array([read_run(f"seeds/replica_{i}").series("loss")[1] for i in range(2)])
+    assert (losses[:, -1] < losses[:, 0]).all()
+    assert (losses[0] != losses[1]).all()
