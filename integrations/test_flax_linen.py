@@ -7,6 +7,7 @@ import pytest
 from flax.training import train_state
 
 from jaxlog_tracking import JaxLogTracker, Log, named_logs, record, watch, watch_optimizer
+from tests.tracing.helpers import totals
 from tests.tracker.helpers import row_of, rows
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
@@ -83,3 +84,16 @@ def test_captured_outputs_are_named_after_their_modules(variables):
 
 def test_a_tuple_of_one_elsewhere_keeps_its_index():
     assert list(named_logs({"layers": (Log(1.0),), "__call__": Log(1.0)})) == ["__call__", "layers/0"]
+
+
+@pytest.mark.parametrize("lift", [lambda cls: cls, nn.jit, nn.remat], ids=["plain", "jit", "remat"])
+def test_each_layer_of_a_scan_counts_once(lift):
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            record("layers", 1, "sum")
+            return record("act", x * self.param("gain", lambda key: 2.0), "sum"), None
+
+    model = nn.scan(lift(Layer), variable_axes={"params": 0}, split_rngs={"params": True}, length=3)()
+    gradient = jax.grad(lambda params: model.apply(params, 1.0, None)[0])
+    assert totals(gradient, {"params": {"gain": jnp.full(3, 2.0)}}) == {"layers": (3, 3), "act": (14, 3)}

@@ -109,3 +109,9 @@ def test_sown_intermediates():
     _, sown = nnx.capture(model, nnx.Intermediate)(jnp.array([1.0, 3.0]))
     assert row_of(sown) == {"layers/0/act": 3}
     assert row_of(Log(sown)) == {"layers/0/act": 3, "layers/0/plain": 2}
+
+
+def test_the_counter_of_a_random_stream_is_not_watched():
+    model = nnx.Sequential(Block(), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    model(X)
+    assert row_of(watch(model)) == {"layers/0/linear/kernel/norm": 3, "global_norm": 3}

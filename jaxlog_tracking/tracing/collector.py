@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 from jaxlog_tracking.buffers.entries import Entry
 from jaxlog_tracking.buffers.summary import as_logs
 from jaxlog_tracking.errors import JaxLogTypeError
-from jaxlog_tracking.tracing import calls, control_flow, derivatives, early  # noqa: F401 (they add rules)
+from jaxlog_tracking.tracing import calls, control_flow, derivatives, early, linen_scan  # noqa: F401 (rules)
 from jaxlog_tracking.tracing.context import no_collector as no_collector
 from jaxlog_tracking.tracing.keying import entries_of
 from jaxlog_tracking.tracing.staging import run_collecting
@@ -58,6 +58,7 @@ def collect_entries(
     With `replicas`, the lanes of the outermost `vmap` stay apart, as the leading axis of each entry.
     """
     early.install()
+    linen_scan.install()
     result, records = run_collecting(
         lambda args, kwargs: fn(*args, **kwargs), args, kwargs, replicas=replicas
     )

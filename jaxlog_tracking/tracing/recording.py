@@ -134,7 +134,7 @@ def _has_gradient(site: Site, leaves: Sequence[Any]) -> bool:
 
 def _record_at(site: Site, leaves: Sequence[Any], label: Label) -> Record:
     label = replace(label, name=site.key, reduce=site.reduce)
-    weight = None if site.weight is None else leaves[site.weight]
+    weight = site.weight_in(leaves)
     try:
         if site.summary is not None:
             reducer, (position, format) = str(site.reduce), site.summary

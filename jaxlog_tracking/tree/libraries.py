@@ -30,6 +30,11 @@ def is_box(node: object) -> bool:
     return _is_flax(node, "Variable", "AxisMetadata")
 
 
+def is_random_state(node: object) -> bool:
+    """Whether `node` is the key or the counter of one of NNX's random streams."""
+    return _is_flax(node, "RngState")
+
+
 def holds_sown(node: object, entry: object) -> bool:
     """Whether this child of `node` is where Flax's `sow` puts values."""
     return _is_flax(node, "Intermediate") or entry_name(entry) == "intermediates"

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlog_tracking.tree.keys import KeyClaims, join, split_axis
+from jaxlog_tracking.tree.libraries import is_random_state
 from jaxlog_tracking.tree.log import Log, check_split
 from jaxlog_tracking.tree.sharding import with_automatic_sharding
 from jaxlog_tracking.tree.sites import flatten, survey
@@ -40,13 +41,14 @@ def watch(
     norms = []
     for key, array in arrays_in(tree).items():
         axis = split_axis(key, split, array.shape) if split is not None and array.ndim else None
-        found = with_automatic_sharding(functools.partial(measure, stats=stats, split=axis), array)
+        measured = functools.partial(measure, stats=stats, split=axis)
+        found = with_automatic_sharding(measured, _without_wide_integers(array))
         norms.append(found["norm"].data)
         for name in stats:
             data, weight = found[name]
-            logs[join(key, name)] = Log(
-                data, STATISTICS[name].reduce, weight=weight, split=None if axis is None else 0
-            )
+            # Counted from the end, it is still the layers' axis once `scan` or `vmap` has stacked the logs.
+            layers = None if axis is None else -data.ndim
+            logs[join(key, name)] = Log(data, STATISTICS[name].reduce, weight=weight, split=layers)
     logs["global_norm"] = Log(with_automatic_sharding(norm_of_norms, norms) if norms else None)
     return logs
 
@@ -55,13 +57,24 @@ def arrays_in(tree: Any) -> dict[str, Any]:
     """The arrays of numbers in `tree` by key. An array at the root has the empty key."""
     # Unlike the things handed to `tracker.log` together, parameters in a tuple need their indices.
     tree, leaves, _ = flatten(list(tree) if type(tree) is tuple else tree)
+    is_random = [
+        is_random_state(node)
+        for node in jax.tree.leaves(tree, is_random_state)
+        for _ in jax.tree.leaves(node)
+    ]
     claims, arrays = KeyClaims(), {}
     for site in survey(tree).bare:
         value = site.value(leaves)
-        if _holds_numbers(value):
+        if _holds_numbers(value) and not any(is_random[position] for position in site.positions):
             claims.claim(site.key, site.path)
             arrays[site.key if site.depth else ""] = value
     return arrays
+
+
+def _without_wide_integers(array: Any) -> Any:
+    """Unless x64 is on, JAX would keep only the low 32 bits of NumPy's 64-bit integers."""
+    is_wide = isinstance(array, np.ndarray | np.generic) and array.dtype in (np.int64, np.uint64)
+    return array.astype(np.float64) if is_wide else array
 
 
 def _holds_numbers(leaf: Any) -> bool:

@@ -197,6 +197,19 @@ def test_a_backward_rule_that_recomputes_the_function_counts_nothing_again():
     assert totals(jax.grad(f), ONE) == {"x": (1, 1)}
 
 
+def test_a_scope_tells_a_backward_rules_call_from_a_recomputation():
+    def rounded(x):
+        return jnp.round(record("raw", x, "sum"))
+
+    def gradient(on_cotangent):
+        f = jax.custom_vjp(rounded)
+        f.defvjp(lambda x: (f(x), None), lambda _, cotangent: (on_cotangent(cotangent),))
+        return jax.grad(lambda x: 3 * f(x))
+
+    assert values(gradient(rounded), ONE) == {"raw": 1}
+    assert values(gradient(scope("backward")(rounded)), ONE) == {"raw": 1, "backward/raw": 3}
+
+
 def test_custom_derivatives_keep_integer_and_key_operands_and_second_order():
     @jax.custom_jvp
     def f(x, n, key):

@@ -135,6 +135,18 @@ def test_split_gives_each_stacked_layer_its_keys(split):
     assert found == close(layers | expected(2.0, "gain") | {"global_norm": expected(x)["w/norm"]})
 
 
+def test_split_still_names_the_layers_in_stacked_logs():
+    steps = jnp.arange(6.0).reshape(2, 3, 1)
+    found = logged(jax.vmap(lambda x: watch(x, ("mean", "histogram"), split=0))(steps))
+    for layer in range(3):
+        assert found[f"mean/{layer}"] == layer + 1.5
+        assert list(found[f"histogram/{layer}"].edges[[0, -1]]) == [layer, layer + 3]
+
+
+def test_numpy_integers_beyond_32_bits():
+    assert logged(watch(np.array([3, 4], np.int64) * 2**33))["norm"] == 5 * 2**33
+
+
 def test_a_window_has_the_mean_norm_and_the_largest_max_abs():
     found = logged(*(watch(jnp.array([x]), ("norm", "max_abs")) for x in (1.0, -5.0)))
     assert found == {"norm": 3, "global_norm": 3, "max_abs": 5}

@@ -15,9 +15,11 @@ from jaxlog_tracking import (
     Log,
     named_logs,
     read_run,
+    record,
     set_all_logs,
     watch_optimizer,
 )
+from tests.tracing.helpers import totals
 
 norm = np.linalg.norm
 
@@ -321,6 +323,14 @@ def test_replicas_through_tracker_jit():
         step = tracker.jit(jax.vmap(lambda params, state: tx.update(params, state, params)[1]))
         step(params, step(params, jax.vmap(tx.init)(params)))
     assert [read_run(f"run/replica_{i}").series("grads/norm")[1].tolist() for i in (0, 1)] == [[5], [10]]
+
+
+def test_the_logs_can_be_handed_to_record():
+    tx = watch_optimizer(optax.sgd(0.5))
+    params, grads = {"w": jnp.zeros(2)}, {"w": jnp.array([3.0, 4.0])}
+    found = totals(lambda: record("opt", tx.update(grads, tx.init(params), params)[1].logs))
+    assert (found["opt/grads/w/norm"], found["opt/updates/w/norm"]) == ((5, 1), (2.5, 1))
+    assert found["opt/updates/w/ratio"][1] == 0
 
 
 def test_bad_arguments(monkeypatch):
