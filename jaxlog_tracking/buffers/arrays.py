@@ -1,16 +1,13 @@
 """Array arithmetic that runs both on the device, with `jax.numpy`, and on the host, with NumPy."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 Array: TypeAlias = Any  # a `jax.Array` or a `np.ndarray`, with `xp` the module that goes with it
 Axes: TypeAlias = tuple[int, ...]
-Result = TypeVar("Result")
 
 # Powers of two whose reciprocals are normal float32 numbers too.
 SMALLEST = 2.0**-126
@@ -62,15 +59,3 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     b_part = total - a
     lost = (a - (total - b_part)) + (b - b_part)
     return total, xp.where(xp.isfinite(total), lost, 0)
-
-
-def with_automatic_sharding(fn: Callable[..., Result], *args: Any) -> Result:
-    """`fn(*args)`, replicated, with the compiler left to place the steps even on explicit mesh axes."""
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return fn(*args)
-    replicated = NamedSharding(mesh, PartitionSpec())
-    with jax.sharding.use_abstract_mesh(mesh):
-        result: Result = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=replicated)(*args)
-    return result

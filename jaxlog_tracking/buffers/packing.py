@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxlog_tracking.buffers.arrays import Array, is_float, with_automatic_sharding
+from jaxlog_tracking.buffers.arrays import Array, is_float
 from jaxlog_tracking.buffers.entries import Entry, HostArray, checked, for_device, host_array, shape_of
 from jaxlog_tracking.buffers.layout import Block, Layout, Section
 from jaxlog_tracking.buffers.partial import Partial, collapse, measure, measure_on_host
@@ -23,6 +23,7 @@ from jaxlog_tracking.buffers.selection import Selection, check_key_count
 from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.tree.keys import KeyClaims
 from jaxlog_tracking.tree.log import reducers_in
+from jaxlog_tracking.tree.sharding import with_automatic_sharding
 
 # Small arrays of one shape are stacked and reduced together, which compiles far faster than one by one.
 _SMALL = 2048

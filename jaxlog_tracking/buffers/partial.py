@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlog_tracking.buffers import reducers
-from jaxlog_tracking.buffers.arrays import Array, Axes, is_float, namespace, with_automatic_sharding
+from jaxlog_tracking.buffers.arrays import Array, Axes, is_float, namespace
 from jaxlog_tracking.buffers.histogram import HistogramReducer
 from jaxlog_tracking.buffers.operands import Elements, Fields, Stack, sum_in
+from jaxlog_tracking.tree.sharding import with_automatic_sharding
 
 REDUCERS: dict[str, reducers.Reducer] = {
     "mean": reducers.Mean(),

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxlog_tracking.buffers.arrays import with_automatic_sharding
 from jaxlog_tracking.buffers.entries import Entry, checked, for_device
 from jaxlog_tracking.buffers.partial import REDUCERS, Partial, measure
 from jaxlog_tracking.buffers.words import from_words, to_words, words_per_element
 from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.tree.keys import KeyClaims, column_key
 from jaxlog_tracking.tree.log import Log, SummaryLog, reducers_in
+from jaxlog_tracking.tree.sharding import with_automatic_sharding
 
 Format: TypeAlias = tuple[tuple[str, str, tuple[int, ...]], ...]  # each field's name, dtype and shape
 

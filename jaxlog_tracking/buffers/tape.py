@@ -52,7 +52,7 @@ def replicated_beside(operands: Any) -> Sharding | None:
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     if mesh is not None:
         return NamedSharding(mesh, PartitionSpec())
-    return jax.sharding.SingleDeviceSharding(*shardings[0].device_set) if shardings else None
+    return shardings[0] if shardings else None
 
 
 class Tape:
@@ -99,9 +99,10 @@ class Tape:
 def _blank(shape: tuple[int, ...], sharding: Sharding | None) -> jax.Array:
     zeros = np.zeros(shape, np.uint32)
     # Neither way compiles anything, or talks to other processes.
-    blank: jax.Array = (
-        jax.device_put(zeros)
-        if sharding is None
-        else jax.make_array_from_callback(shape, sharding, zeros.__getitem__)
-    )
+    with jax.transfer_guard("allow"):
+        blank: jax.Array = (
+            jax.device_put(zeros)
+            if sharding is None
+            else jax.make_array_from_callback(shape, sharding, zeros.__getitem__)
+        )
     return blank

@@ -48,7 +48,7 @@ def pack(tree: Any) -> Packed:
     settings = None
     for position, leaf in enumerate(leaves):
         if is_number(leaf):
-            settings = settings or _settings(treedef, False)
+            settings = settings or module_settings(treedef)
             is_traced = not settings[position]
         else:
             is_traced = is_array(leaf)
@@ -60,10 +60,10 @@ def pack(tree: Any) -> Packed:
 
 
 @functools.lru_cache(maxsize=1024)
-def _settings(treedef: PyTreeDef, in_module: bool) -> tuple[bool, ...]:
+def module_settings(treedef: PyTreeDef, in_module: bool = False) -> tuple[bool, ...]:
     """For each leaf, whether a number there is a module's setting, on which its code may branch."""
     if (node := treedef.node_data()) is None:
         return (in_module,)
     if issubclass(node[0], State | eqx.Module):
         in_module = not issubclass(node[0], State | Log)
-    return tuple(flag for child in treedef.children() for flag in _settings(child, in_module))
+    return tuple(flag for child in treedef.children() for flag in module_settings(child, in_module))

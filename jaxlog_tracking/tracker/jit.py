@@ -18,7 +18,7 @@ from jaxlog_tracking.stateful.static import Static
 from jaxlog_tracking.tracing.collector import no_collector
 from jaxlog_tracking.tracker.arguments import Parameters, Split, shardings_of_leaves
 from jaxlog_tracking.tracker.session import Session
-from jaxlog_tracking.tracker.step_entries import StepEntries, nothing_to_log
+from jaxlog_tracking.tracker.step_entries import STILL_COMPILED, StepEntries, nothing_to_log
 from jaxlog_tracking.tracker.trees import rows_to_hold
 
 
@@ -48,6 +48,10 @@ class TrackedFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         session = self._session
+        if jax.config.jax_disable_jit:
+            session.notify(STILL_COMPILED)
+            with jax.disable_jit(False):
+                return self(*args, **kwargs)
         target = session.begin("A function from tracker.jit")
         window = target.window if target is not None and target.aggregates else None
         variant, traced = self._variant(args, kwargs, window, rows_to_hold(target, self._advance))

@@ -26,10 +26,11 @@ class Moment:
 
 
 @dataclass
-class _Unfinished:
-    """A window that was flushed in mid-step. If that step ends a window too, its row must cover both."""
+class _Ended:
+    """The latest window. A flush in mid-step can give two windows one step, whose row must then cover both."""
 
-    count: int
+    shown: list[int]
+    mid_step: bool
     totals: Totals
     steps: int
     seconds: float
@@ -60,10 +61,13 @@ class Reporter:
         self._times_steps = not selection.excludes(SPEED_KEY)
         self._missing_step_key = step_key
         self._totals = Totals(replicas)
-        self._unfinished: _Unfinished | None = None
+        self._ended: _Ended | None = None
         self._window_began = time.perf_counter()
         self._reported_keys: set[str] = set()
         self._label_has_wrapped = False
+
+    def start_clock(self) -> None:
+        self._window_began = time.perf_counter()
 
     def fold(self, lanes: Sequence[Lane], totals: Totals | None = None) -> bool:
         """Add lanes to the open window or to `totals`, and say whether that meant waiting for the device."""
@@ -87,14 +91,13 @@ class Reporter:
         # The training thread runs ahead of the device, so its clock counts only if the device kept up.
         ended = time.perf_counter() if waited or moment.clock <= self._window_began else moment.clock
         seconds, self._window_began = max(ended - self._window_began, 1e-9), ended
-        earlier, self._unfinished = self._unfinished, None
-        if earlier is not None and earlier.count == moment.count:
+        if not mid_step and totals.labels is None:
+            self._go_without_labels()
+        earlier, shown = self._ended, self.labels or [moment.count]
+        if earlier is not None and earlier.shown == shown and (earlier.mid_step or mid_step):
             totals.include(earlier.totals)
             steps, seconds = steps + earlier.steps, seconds + earlier.seconds
-        if mid_step:
-            self._unfinished = _Unfinished(moment.count, totals, steps, seconds)
-        elif totals.labels is None:
-            self._go_without_labels()
+        self._ended = _Ended(shown, mid_step, totals, steps, seconds)
         values = totals.values(seconds)
         if steps and self._times_steps:
             for own in values:

@@ -1,10 +1,10 @@
 """`tracker.scan`: a compiled loop that fills a buffer of rows, and sends it whenever a window ends."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -16,9 +16,10 @@ from jaxlog_tracking.buffers.tape import rows_that_fit
 from jaxlog_tracking.buffers.tracing_state import is_traced
 from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, JaxLogValueError
 from jaxlog_tracking.tracing.collector import no_collector
+from jaxlog_tracking.tracker.scan_carry import Carry, MustBeCarriedError
 from jaxlog_tracking.tracker.scan_link import Link, Reading
 from jaxlog_tracking.tracker.session import Session
-from jaxlog_tracking.tracker.step_entries import StepEntries, nothing_to_log
+from jaxlog_tracking.tracker.step_entries import STILL_COMPILED, StepEntries, nothing_to_log
 from jaxlog_tracking.tree.helpers import prune_logs
 
 _MOST_ROWS = 4096
@@ -38,31 +39,40 @@ class Scanner:
                 "tracker.scan makes training steps, so it cannot run in a phase. There, put lax.scan inside a "
                 "function from tracker.jit: its records join the phase's row."
             )
-        # Leaves such as activation functions cannot be carried, and need not be.
-        arrays, others = eqx.partition(init, eqx.is_array_like)
-        if is_traced():
-            session.open("tracker.scan")
-            carry, ys = self._loop(f, others, length, unroll, arrays, xs)
-        else:
-            session.begin("tracker.scan")
-            leaves, treedef = jax.tree.flatten(others)
-            compile_loop = self._compiled if _is_hashable((f, *leaves)) else self._compile
-            carry, ys = compile_loop(f, tuple(leaves), treedef, length, unroll)(arrays, xs)
+        if jax.config.jax_disable_jit:
+            session.notify(STILL_COMPILED)
+        with jax.disable_jit(False):
+            if is_traced():
+                session.open("tracker.scan")
+                carry, ys = self._loop(f, length, unroll, Carry.of(init), xs)
+            else:
+                session.begin("tracker.scan")
+                compile_loop = self._compiled if _is_hashable(f) else self._compile
+                with _interruptible():
+                    carry, ys = compile_loop(f, length, unroll)(Carry.of(init), xs)
         session.give_warnings()
-        return (eqx.combine(carry, others) if jax.tree.leaves(others) else carry), ys
+        return carry.whole(), ys
 
-    def _compile(self, f: Body, leaves: Any, treedef: Any, length: int | None, unroll: int | bool) -> Any:
-        return jax.jit(functools.partial(self._loop, f, treedef.unflatten(leaves), length, unroll))
+    def _compile(self, f: Body, length: int | None, unroll: int | bool) -> Any:
+        return jax.jit(functools.partial(self._loop, f, length, unroll))
 
     def _loop(
-        self, f: Body, others: Any, length: int | None, unroll: int | bool, init: Any, xs: Any
-    ) -> tuple[Any, Any]:
+        self, f: Body, length: int | None, unroll: int | bool, init: Carry, xs: Any
+    ) -> tuple[Carry, Any]:
         session = self._session
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            raise JaxLogRuntimeError(
+                "tracker.scan is under shard_map or pmap, where each device would count the steps again. Put the "
+                "shard_map inside the function that you scan, or use jax.jit with sharded arrays."
+            )
         session.has_scanned = True
         link = Link(session, (init, xs))
         # Its own jit, so that the user's code is traced once, although the width of a row is needed first.
-        step = jax.jit(functools.partial(self._step, f, others))
-        _, (_, readings) = jax.eval_shape(lambda init, xs: lax.scan(step, init, xs, length), init, xs)
+        step = jax.jit(functools.partial(self._step, f))
+        try:
+            _, (_, readings) = jax.eval_shape(lambda init, xs: lax.scan(step, init, xs, length), init, xs)
+        except MustBeCarriedError as changed:
+            return self._loop(f, length, unroll, init.carrying(changed.positions), xs)
         steps = len(jax.tree.leaves(xs)[0]) if length is None else length
         if not session.timeline.aggregates:
             carry, (ys, _) = lax.scan(step, init, xs, length, unroll=unroll)
@@ -84,14 +94,17 @@ class Scanner:
             filled, due = link.send_if_due(jax.tree.unflatten(treedef, buffers), filled + 1, due, rows)
             return (carry, buffers, filled, due), y
 
-        state = init, jax.tree.leaves(buffers), jnp.int32(0), link.steps_until_due(rows)
+        # Under grad, JAX moves out of an outer loop all that does not depend on it, even a callback.
+        zero, _ = lax.optimization_barrier((jnp.int32(0), lax.stop_gradient((init, xs))))
+        state = init, jax.tree.leaves(buffers), zero, link.steps_until_due(rows, zero)
         (carry, filled_buffers, filled, _), ys = lax.scan(body, state, xs, length, unroll=unroll)
-        link.send_rest(jax.tree.unflatten(treedef, filled_buffers), filled, rows)
-        return carry, ys
+        sent = link.send_rest(jax.tree.unflatten(treedef, filled_buffers), filled, rows)
+        # There it also drops a callback that no result depends on.
+        results: tuple[Carry, Any] = lax.optimization_barrier(((carry, ys), sent))[0]
+        return results
 
-    def _step(self, f: Body, others: Any, arrays: Any, x: Any) -> tuple[Any, tuple[Any, Any]]:
-        session, has_others = self._session, bool(jax.tree.leaves(others))
-        carry, readings = eqx.combine(arrays, others) if has_others else arrays, None
+    def _step(self, f: Body, given: Carry, x: Any) -> tuple[Carry, tuple[Any, Any]]:
+        session, carry, readings = self._session, given.whole(), None
         if session.timeline.aggregates:
             step = StepEntries(session.selection, session.step_key)
             carry, y = _pair(step.run(f, (carry, x), {}, replicas=None))
@@ -103,7 +116,7 @@ class Scanner:
         else:
             with no_collector():
                 carry, y = _pair(f(carry, x))
-        return eqx.filter(carry, eqx.is_array_like) if has_others else carry, (prune_logs(y)[0], readings)
+        return given.followed_by(carry), (prune_logs(y)[0], readings)
 
     def _readings(self, step: StepEntries) -> tuple[Reading, Reading]:
         """The step's row if the loop runs as it is, and if it runs under `vmap`.
@@ -139,12 +152,27 @@ class Scanner:
         return Reading(jnp.zeros(1, jnp.uint32) if row is None else row, layout)
 
 
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """On a CPU the loop may run on the main thread, so that a Ctrl-C lands in its callback."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
+
+
 def _empty_buffer(rows: int, stacked: jax.ShapeDtypeStruct) -> jax.Array:
     shape = rows, *stacked.shape[1:]
     # Rows from arrays on explicit mesh axes can only be written to a buffer on that mesh.
     mesh = getattr(stacked.sharding, "mesh", None)
-    sharding = NamedSharding(mesh, PartitionSpec()) if mesh is not None and mesh.explicit_axes else None
-    return jnp.zeros(shape, stacked.dtype, out_sharding=sharding)
+    zeros = jnp.zeros(shape, stacked.dtype)
+    if mesh is None or not mesh.explicit_axes:
+        return zeros
+    with jax.sharding.use_abstract_mesh(mesh):
+        placed: jax.Array = jax.sharding.reshard(zeros, NamedSharding(mesh, PartitionSpec()))
+    return placed
 
 
 def _pair(result: Any) -> tuple[Any, Any]:

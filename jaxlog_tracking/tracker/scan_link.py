@@ -6,6 +6,7 @@ rows, the host answers with the number of steps after which the next are due.
 
 import contextlib
 import functools
+import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -60,7 +61,8 @@ class Link:
         meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
         meshes.append(jax.sharding.get_abstract_mesh())
         self._mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-        self._speaker: dict[None, int] = {}  # the one device that this process listens to
+        self._speaker: int | None = None  # the one device that this process listens to
+        self._choosing = threading.Lock()
 
     def count(self, steps: int) -> None:
         """Count steps without rows."""
@@ -71,8 +73,8 @@ class Link:
 
         self._on_each_process(lambda ask: ask(skip))
 
-    def steps_until_due(self, rows: int) -> jax.Array:
-        return self._on_each_process(lambda ask: ask(functools.partial(self._begin, rows)))
+    def steps_until_due(self, rows: int, after: jax.Array) -> jax.Array:
+        return self._on_each_process(lambda ask, after: ask(lambda _: self._begin(rows), after), after)
 
     def send_if_due(
         self, readings: tuple[Reading, Reading], filled: jax.Array, due: jax.Array, rows: int
@@ -81,8 +83,8 @@ class Link:
         next_due = self._send(readings, filled, due, rows)
         return jnp.where(filled == due, 0, filled), next_due
 
-    def send_rest(self, readings: tuple[Reading, Reading], filled: jax.Array, rows: int) -> None:
-        self._send(readings, filled, jnp.maximum(filled, 1), rows)
+    def send_rest(self, readings: tuple[Reading, Reading], filled: jax.Array, rows: int) -> jax.Array:
+        return self._send(readings, filled, jnp.maximum(filled, 1), rows)
 
     def _send(
         self, readings: tuple[Reading, Reading], filled: jax.Array, due: jax.Array, rows: int
@@ -102,7 +104,7 @@ class Link:
         @jax.custom_batching.custom_vmap
         def send_as_it_is(readings: tuple[Reading, Reading], filled: jax.Array, due: jax.Array) -> Any:
             if readings[0].error is not None:
-                return _refuse_p.bind(self.steps_until_due(rows), error=readings[0].error)
+                return _refuse_p.bind(self.steps_until_due(rows, filled), error=readings[0].error)
             return send(readings[0], filled, due)
 
         @send_as_it_is.def_vmap
@@ -128,8 +130,10 @@ class Link:
         # A plain callback would reach only the process of the first device, and the others must count too.
         def ask(answer: Callable[..., int], *arrays: jax.Array) -> jax.Array:
             def listen(device: jax.Array, *arrays: jax.Array) -> np.int32:
-                heard = self._speaker.setdefault(None, int(device)) == int(device)
-                return np.int32(answer(*arrays) if heard else _NEVER)
+                with self._choosing:
+                    if self._speaker is None:
+                        self._speaker = int(device)
+                return np.int32(answer(*arrays) if self._speaker == int(device) else _NEVER)
 
             answered: jax.Array = io_callback(listen, _INT, lax.axis_index(mesh.axis_names), *arrays)
             return answered

@@ -161,6 +161,7 @@ class Session:
                 self.reporter.output = self.output
                 if self.output.start_label is not None:
                     self.reporter.labels = [self.output.start_label] * (self.replicas or 1)
+        self.reporter.start_clock()
         self._worker.start()
         self._exit_hook.register()
         self._opened = True
@@ -227,6 +228,7 @@ class Session:
 
     def _close(self, failed: bool, device_timeout: float | None, mirror_timeout: float | None = None) -> None:
         if self._opened and not self._closed:
+            self.timeline.closed = True
             self._drain(device_timeout)
             self._worker.stop()
         self._closed, self.accepts_rows = True, False

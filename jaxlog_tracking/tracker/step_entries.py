@@ -10,6 +10,11 @@ from jaxlog_tracking.buffers.selection import Selection
 from jaxlog_tracking.tracing.collector import collect_entries
 from jaxlog_tracking.tree.sites import flatten, survey
 
+STILL_COMPILED = (
+    "tracker.jit and tracker.scan compile even under jax.disable_jit, since records are found by tracing. To "
+    "debug with real values, call the function itself: there, record does nothing."
+)
+
 
 @dataclass
 class StepEntries:

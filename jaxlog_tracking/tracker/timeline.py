@@ -10,6 +10,7 @@ from jaxlog_tracking.buffers.arrays import Array
 from jaxlog_tracking.buffers.layout import Layout
 from jaxlog_tracking.buffers.program import Packed
 from jaxlog_tracking.buffers.window import Window
+from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.tracker.reporter import Moment, Reporter
 from jaxlog_tracking.tracker.worker import Worker
 
@@ -27,6 +28,7 @@ class Timeline:
     ) -> None:
         self.every, self.window, self.aggregates = every, window, aggregates
         self.count = self.rows = 0
+        self.closed = False
         self.lock = threading.Lock()
         self._worker, self._reporter = worker, reporter
         self._window_start = 0
@@ -38,6 +40,7 @@ class Timeline:
     def add(self, packed: Sequence[Packed], advance: bool) -> tuple[int, threading.Event] | None:
         """Add one call. If that ends a window: the number of rows before it, and an event for their saving."""
         with self.lock:
+            self._check_not_closed()
             window, step = self.window, self.count + 1
             self._mid_step = True
             for tape, before, after, layout, host_values in packed:
@@ -85,6 +88,7 @@ class Timeline:
     def single_row(self, window: Window, make: Callable[..., object]) -> None:
         """Have `make(lanes, moment)` turn another window into a row, once the latest label is known."""
         with self.lock:
+            self._check_not_closed()
             if any(lane.calls[-1].layout.label for lane in self.window.lanes if lane.calls):
                 self._hand_over(self.window, self._reporter.fold)
             self._hand_over(window, functools.partial(make, moment=self._moment(self.count)))
@@ -94,6 +98,10 @@ class Timeline:
         with self.lock:
             self._hand_over(window, job)
         self._worker.keep_up()
+
+    def _check_not_closed(self) -> None:
+        if self.closed:
+            raise JaxLogRuntimeError("Another thread called close() during this call, which is not logged.")
 
     def _moment(self, count: int) -> Moment:
         self.rows += 1

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
+
 from jaxlog_tracking.buffers.window import Lane, Window
 
 # If the thread falls this far behind, callers wait for it: memory stays bounded, and no row is dropped.
@@ -25,6 +27,7 @@ class Worker:
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="jaxlog-rows", daemon=True)
         self._words_given = self._words_done = 0  # each is changed by one side only
+        self._stopped = False
 
     def start(self) -> None:
         self._thread.start()
@@ -39,6 +42,8 @@ class Worker:
         """An event that is set once all jobs so far are done."""
         done = threading.Event()
         self._jobs.put(_Job(None, 0, done))
+        if self._stopped:
+            done.set()
         return done
 
     def keep_up(self) -> None:
@@ -46,11 +51,13 @@ class Worker:
             self.mark().wait()
 
     def stop(self) -> None:
+        self._stopped = True
         self._jobs.put(_Job(None, 0, None))
 
     def _serve(self) -> None:
-        while self._do(self._jobs.get()):
-            pass
+        with jax.transfer_guard("allow"):
+            while self._do(self._jobs.get()):
+                pass
 
     def _do(self, job: _Job) -> bool:
         if job.done is not None:

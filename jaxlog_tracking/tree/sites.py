@@ -109,9 +109,12 @@ class _Walk:
     def __init__(self) -> None:
         self.found = Survey()
         self._position = 0
+        self._in_copy = False
 
     def visit(self, node: Any, place: Site) -> None:
-        if isinstance(node, Log):
+        if isinstance(node, Log) and self._in_copy:
+            self._position += len(jax.tree.leaves(node))
+        elif isinstance(node, Log):
             self._visit_log(node, place)
         elif (to_array := converter_for(node)) is not None:
             self._add(node, replace(place, composite=(jax.tree.structure(node), to_array)))
@@ -134,9 +137,9 @@ class _Walk:
 
     def _visit_copy(self, node: Any, place: Site) -> None:
         """Keeps the bare values, such as a step count or a learning rate, and drops the `Log`s."""
-        kept, self.found = self.found, Survey(bare=self.found.bare)
+        outer, self._in_copy = self._in_copy, True
         self.visit(node, place)
-        self.found = kept
+        self._in_copy = outer
 
     def _visit_log(self, log: Log[Any], place: Site) -> None:
         self.found.has_log = True

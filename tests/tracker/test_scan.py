@@ -1,3 +1,4 @@
+import functools
 import threading
 
 import equinox as eqx
@@ -147,3 +148,60 @@ def test_mistakes():
             with pytest.raises(JaxLogError, match="replicas=N"):
                 transform(lambda n: tracker.scan(count, n, length=2))(jnp.arange(3))
     assert rows(tracker) == {2: {}}
+
+
+class Dropping(eqx.Module):
+    dropout: eqx.nn.Dropout
+    calls: int = 0
+
+
+def test_a_modules_settings_stay_python_values_unless_the_body_changes_them():
+    def step(model, key):
+        kept = model.dropout(jnp.ones(100), key=key)
+        return Dropping(model.dropout, model.calls + 1), {"calls": Log(model.calls), "peak": Log(kept, "max")}
+
+    with JaxLogTracker() as tracker:
+        model, _ = tracker.scan(step, Dropping(eqx.nn.Dropout(0.5)), jax.random.split(jax.random.key(0), 3))
+    assert (model.calls, type(model.dropout.p)) == (3, float)
+    assert rows(tracker) == {3: {"calls": 1, "peak": 2}}
+
+
+def test_a_carry_that_a_loop_cannot_hold():
+    with JaxLogTracker() as tracker:
+        with pytest.raises(JaxLogError, match=r"replaces carry\['mode'\], a str"):
+            tracker.scan(lambda c, _: ({"mode": "b"}, {"n": Log(1)}), {"mode": "a"}, length=2)
+        with pytest.raises(JaxLogError, match="carry of the structure that it was given"):
+            tracker.scan(lambda c, _: (Log(1.0, "max"), None), Log(0.0), length=2)
+
+
+def test_each_device_may_not_run_its_own_loop():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "i")
+    sharded = functools.partial(jax.shard_map, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    with JaxLogTracker() as tracker:
+        for transform in (jax.pmap, sharded, lambda f: sharded(jax.jit(f))):
+            with pytest.raises(JaxLogError, match="under shard_map or pmap"):
+                transform(lambda n: tracker.scan(count, n, length=2)[0])(np.arange(2))
+    assert rows(tracker) == {}
+
+
+@pytest.mark.parametrize("every", [2, 100])
+def test_under_grad_of_an_outer_loop_each_step_counts_once(every):
+    def inner(x):
+        return tracker.scan(lambda x, _: (x * 2, {"n": Log(1, "sum")}), x, length=3)[0]
+
+    def outer(x):
+        return jax.lax.scan(lambda x, _: (inner(x), None), x, length=3)[0]
+
+    with JaxLogTracker(every=every) as tracker:
+        assert jax.grad(outer)(1.0) == 512
+    assert rows(tracker) == {min(n + every, 9): {"n": min(every, 9 - n)} for n in range(0, 9, every)}
+
+
+def test_disable_jit_loses_nothing():
+    with JaxLogTracker() as tracker, jax.disable_jit():
+        with pytest.warns(JaxLogWarning, match="even under jax.disable_jit"):
+            tracker.scan(count, 0, length=2)
+        with pytest.warns(JaxLogWarning, match="even under jax.disable_jit"):
+            tracker.jit(count)(2, None)
+        tracker.log(count(jnp.int32(3), None)[1])
+    assert rows(tracker) == {4: {"n/min": 1, "n/max": 4}}

@@ -1,6 +1,7 @@
 """Windows, labels, single rows, phases and the selection of keys."""
 
 import threading
+import time
 
 import equinox as eqx
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlog_tracking import JaxLogTracker, JaxLogWarning, Log, Text, read_run
+from jaxlog_tracking import JaxLogError, JaxLogTracker, JaxLogWarning, Log, Text, read_run
 from tests.tracker.helpers import row_of, rows, table
 
 
@@ -43,6 +44,43 @@ def test_a_flush_in_mid_step_loses_nothing():
     assert table(tracker.dir) == {1: {"x": 1}, 2: {"x": 2}}
     tracker.log({"x": 4.0})
     assert rows(tracker) == {1: {"x": 1}, 2: {"x": 3}}
+
+
+def test_a_flush_in_mid_step_counts_each_value_once_in_labelled_rows():
+    tracker = JaxLogTracker(every=1)
+    tracker.log({"n": Log(1, "sum")}, step=100)
+    tracker.log({"n": Log(10, "sum")}, advance=False)
+    tracker.flush()
+    tracker.log({"n": Log(100, "sum")}, step=200)
+    assert {step: row["n"] for step, row in rows(tracker).items()} == {100: 11, 200: 100}
+
+
+def test_the_first_rate_is_timed_from_the_first_use():
+    tracker = JaxLogTracker()
+    time.sleep(0.05)
+    began = time.perf_counter()
+    tracker.log({"n": Log(1, "rate")})
+    tracker.close()
+    assert tracker.latest["n"] >= 1 / (time.perf_counter() - began)
+
+
+def test_a_transfer_guard_does_not_stop_logging():
+    x = jnp.float32(2)
+    with jax.transfer_guard("disallow"):
+        assert row_of({"x": Log(x)}) == {"x": 2}
+
+
+def test_a_call_that_close_overtakes_is_an_error_and_does_not_hang():
+    tracker = JaxLogTracker(every=1, on_nonfinite="raise")
+
+    def closed_meanwhile(x):
+        other = threading.Thread(target=tracker.close)
+        other.start()
+        other.join()
+        return Log(x)
+
+    with pytest.raises(JaxLogError, match=r"Another thread called close\(\)"):
+        tracker.jit(closed_meanwhile)(1.0)
 
 
 def test_changing_structures_shapes_and_types_lose_nothing():

@@ -136,3 +136,11 @@ def test_a_registered_type_is_one_value_whether_or_not_it_is_a_pytree():
         {"x": 5},
         {"x": 6},
     ]
+
+
+@pytest.mark.parametrize(
+    "tx", [optax.sm3(0.1), optax.partition({"a": optax.adam(1), "b": optax.adam(1)}, {"w": "a", "act": "b"})]
+)
+def test_a_weighted_log_may_be_copied_into_any_shape(tx):
+    model = {"w": jnp.ones(2), "act": Log(jnp.ones(2), weight=jnp.ones(2))}
+    assert list(named_logs({"model": model, "opt": tx.init(model)})) == ["model/act"]
