@@ -13,6 +13,10 @@ def is_traced() -> bool:
     return type(find_top_trace(())) is not _EAGER
 
 
+def is_jit_disabled() -> bool:
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined, no-any-return]
+
+
 def check_not_traced(call: str) -> None:
     if is_traced():
         raise JaxLogRuntimeError(

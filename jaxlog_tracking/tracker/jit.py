@@ -10,6 +10,7 @@ import jax
 from jaxlog_tracking.buffers.layout import Layout
 from jaxlog_tracking.buffers.packing import pack
 from jaxlog_tracking.buffers.tape import Pushed, Tape
+from jaxlog_tracking.buffers.tracing_state import is_jit_disabled
 from jaxlog_tracking.buffers.window import Window
 from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.stateful import packed as carrying
@@ -48,7 +49,7 @@ class TrackedFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         session = self._session
-        if jax.config.jax_disable_jit:
+        if is_jit_disabled():
             session.notify(STILL_COMPILED)
             with jax.disable_jit(False):
                 return self(*args, **kwargs)

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxlog_tracking.buffers.layout import Layout
 from jaxlog_tracking.buffers.packing import pack
 from jaxlog_tracking.buffers.tape import rows_that_fit
-from jaxlog_tracking.buffers.tracing_state import is_traced
+from jaxlog_tracking.buffers.tracing_state import is_jit_disabled, is_traced
 from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, JaxLogValueError
 from jaxlog_tracking.tracing.collector import no_collector
 from jaxlog_tracking.tracker.scan_carry import Carry, MustBeCarriedError
@@ -39,7 +39,7 @@ class Scanner:
                 "tracker.scan makes training steps, so it cannot run in a phase. There, put lax.scan inside a "
                 "function from tracker.jit: its records join the phase's row."
             )
-        if jax.config.jax_disable_jit:
+        if is_jit_disabled():
             session.notify(STILL_COMPILED)
         with jax.disable_jit(False):
             if is_traced():

@@ -5,6 +5,7 @@ import itertools
 import json
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
 import jax
@@ -136,8 +137,14 @@ def test_steps_before_a_failure_on_the_device_are_kept():
     pair = jax.jit(lambda x: eqx.error_if(x, x < 0, "negative"))
     for x in (1.0, 3.0):
         tracker.log({"x": slowly(jnp.float32(x), 1)})
+    # JAX remembers a failed callback for its thread, which later tests would inherit.
+    with ThreadPoolExecutor(1) as pool:
+        failing = pool.submit(lambda: pair(slowly(jnp.float32(-1), 30_000_000)))
+    if failing.exception():
+        tracker.close()
+        pytest.skip("This JAX waits for a program with a callback, so the failure never reaches the tracker.")
     with pytest.warns(JaxLogWarning, match="The device failed, so values from step 3 on"):  # noqa: PT031
-        tracker.log({"x": pair(slowly(jnp.float32(-1), 30_000_000))})
+        tracker.log({"x": failing.result()})
         tracker.flush()
     tracker.log({"x": slowly(jnp.float32(5), 1)})
     assert rows(tracker) == {3: {"x": 2}, 4: {"x": 5}}
