@@ -57,8 +57,7 @@ class MetricAggregator:
         except (TypeError, ValueError):
             _name_the_bad_leaf(tree_of_scalars)
             raise
-        for tape, before, after, layout, host_values in packed:
-            self._window.add(tape, before, after, layout, self._count, host_values)
+        self._window.add(packed, self._count)
         self._count, self._treedef = self._count + 1, treedef
         if self._window.crowded:
             # Folding one hand-over late means that the device has long finished with those tapes.

@@ -15,7 +15,10 @@ LARGEST = 2.0**126
 
 
 def namespace(*arrays: Array) -> Any:
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    for array in arrays:
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+            return jnp
+    return np
 
 
 def is_float(array: Array) -> bool:
@@ -49,7 +52,8 @@ def power_of_two_below(x: Array) -> Array:
     """The largest power of two up to `abs(x)`, kept within float32's range; `LARGEST` for NaN."""
     xp = namespace(x)
     exponent_mask = _bits(np.array(np.inf, x.dtype))
-    return xp.clip(xp.asarray(_bits(x) & exponent_mask).view(x.dtype), SMALLEST, LARGEST)
+    power = xp.asarray(_bits(x) & exponent_mask).view(x.dtype)
+    return xp.minimum(xp.maximum(power, SMALLEST), LARGEST)
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:

@@ -51,10 +51,22 @@ class Block:
 
     def all_calls(self, tables: Tables) -> Partial:
         """State with the key axes (replica, key)."""
+        if self.raw and self.reducer == "mean" and "weight" not in self.columns:
+            section, at = self.columns["value"]
+            if section.dtype == np.float32:
+                return _plain_mean(tables[section], at)
         arrays = self._read(tables)
         if self.raw:
             return measure_on_host(arrays["value"], self.reducer, arrays.get("weight"), keep=(1, 2))
         return collapse(Partial(arrays, self.reducer))
+
+
+def _plain_mean(table: Array, at: Array) -> Partial:
+    """The commonest fold, in one pass. Sums of float32 cannot overflow float64, so their unit can be 1."""
+    with np.errstate(invalid="ignore"):
+        total = np.add.reduce(table, 0, np.float64).take(at, -1)
+        peak = total - total + 1  # NaN unless all are finite
+    return Partial({"peak": peak, "weight": np.full(peak.shape, float(len(table))), "total": total}, "mean")
 
 
 def _in_64_bits(name: str, array: Array) -> Array:
@@ -75,6 +87,7 @@ class Layout:
     paths: dict[str, str] = field(default_factory=dict)
     # For each section: its words in the row, its indices among the host values, or its constants.
     sections: dict[Section, Any] = field(default_factory=dict)
+    admitted_by: object = None  # the latest `KeyBook` to have checked its keys
 
     def tables(self, words: Array, host_values: Sequence[tuple[Any, ...]]) -> Tables:
         """From `words` with the axes (call, replica, word), and each call's host values."""
@@ -86,7 +99,8 @@ class Layout:
                 table = _host_table(host_values, where, section.dtype)[:, None]
             else:
                 table = from_words(words[..., where], section.dtype)
-            tables[section] = np.broadcast_to(table, (*words.shape[:2], table.shape[-1]))
+            shape = *words.shape[:2], table.shape[-1]
+            tables[section] = table if table.shape == shape else np.broadcast_to(table, shape)
         return tables
 
 

@@ -12,10 +12,10 @@ from jax.tree_util import PyTreeDef
 
 from jaxlog_tracking.buffers.choice import Choice, check_site_count, entry_of
 from jaxlog_tracking.buffers.packing import pack
-from jaxlog_tracking.buffers.program import Packed, Program, picker
+from jaxlog_tracking.buffers.program import Program, picker
 from jaxlog_tracking.buffers.selection import Selection
 from jaxlog_tracking.buffers.tape import devices_of, replicated_beside
-from jaxlog_tracking.buffers.window import Window
+from jaxlog_tracking.buffers.window import Packed, Window
 from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.tree.keys import KeyClaims
 from jaxlog_tracking.tree.sites import Site, flatten
@@ -190,7 +190,8 @@ class TreePacker:
         leaves.append(label)
         packed: list[Packed] = plans(pick(leaves), window)
         for _, _, _, layout, _ in packed:
-            window.book.admit(layout)
+            if layout.admitted_by is not window.book:
+                window.book.admit(layout)
         return packed
 
     def _learn(self, structure: tuple[bool, PyTreeDef], tree: Any, leaves: Sequence[Any], rows: int) -> Any:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,19 +12,16 @@ from jaxlog_tracking.buffers.entries import HostNumber, check_real, for_device
 from jaxlog_tracking.buffers.layout import Layout
 from jaxlog_tracking.buffers.packing import pack
 from jaxlog_tracking.buffers.selection import Selection
-from jaxlog_tracking.buffers.tape import Pushed, Tape
-from jaxlog_tracking.buffers.window import Window
+from jaxlog_tracking.buffers.tape import Pushed, Tape, replacement
+from jaxlog_tracking.buffers.window import Packed, Window
 from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.tree.sites import Site
-
-# What `Window.add` takes, less the step: tape, array before, array after, layout, host values.
-Packed: TypeAlias = tuple[Tape | None, Any, Any, Layout, tuple[Any, ...]]
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     if len(positions) > 1:
         return operator.itemgetter(*positions)
-    return lambda leaves: tuple([leaves[position] for position in positions])
+    return (lambda leaves: (leaves[positions[0]],)) if positions else lambda _: ()
 
 
 class Program:
@@ -95,14 +92,15 @@ class Program:
             operands = list(operands)
             for index, key in self._sent:
                 operands[index] = for_device(operands[index], key)
-        try:
-            before, (after, layout, _) = self._tape.run(
-                lambda tape: self._push(tape, *operands), window.array_of(self._tape), operands
-            )
-        except (RuntimeError, ValueError):
-            self._check_not_deleted(operands)
-            raise
-        return self._tape, before, after, layout, self._host_values(leaves)
+        before = window.array_of(self._tape)
+        while True:
+            try:
+                after, layout, _ = self._push(before, *operands)
+            except Exception as error:
+                self._check_not_deleted(operands)
+                before = replacement(before, error, operands)
+            else:
+                return self._tape, before, after, layout, self._host_values(leaves) if self._stand_ins else ()
 
     def _check_not_deleted(self, operands: Sequence[Any]) -> None:
         for operand, key in zip(operands, self._keys.values(), strict=True):

@@ -5,7 +5,6 @@ width. It is not donated either. That costs a small copy per step, and in return
 whole after a Ctrl-C in mid-call or a step that fails on the device.
 """
 
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -60,7 +59,9 @@ class Tape:
 
     def __init__(self, rows: int) -> None:
         self._rows = min(max(rows, _MIN_ROWS), MAX_ROWS)
-        self.latest: jax.Array | None = None
+        self.spare: jax.Array | None = (
+            None  # of the right length and placement, for a new window to push onto
+        )
 
     def push(self, tape: jax.Array | None, row: jax.Array | None) -> jax.Array | None:
         """While tracing: the tape with the row at its end."""
@@ -80,20 +81,15 @@ class Tape:
         )
         return constrained
 
-    def run(
-        self, call: Callable[[jax.Array | None], Pushed], tape: jax.Array | None, operands: Any
-    ) -> tuple[jax.Array | None, Pushed]:
-        """The tape that was used, and the result of `call` on it: `tape` unless it is too short or elsewhere."""
-        try:
-            return tape, call(tape)
-        except _NeedsRoomError as needed:
-            shape = needed.shape
-        except ValueError:
-            beside = replicated_beside(operands)
-            if tape is None or beside is None or tape.sharding == beside:
-                raise
-            shape = tape.shape
-        return self.run(call, _blank(shape, replicated_beside(operands)), operands)
+
+def replacement(tape: jax.Array | None, error: Exception, operands: Any) -> jax.Array:
+    """A blank tape to try again with, if `tape` was too short or elsewhere. Other errors are raised."""
+    beside = replicated_beside(operands)
+    if isinstance(error, _NeedsRoomError):
+        return _blank(error.shape, beside)
+    if not isinstance(error, ValueError) or tape is None or beside is None or tape.sharding == beside:
+        raise error
+    return _blank(tape.shape, beside)
 
 
 def _blank(shape: tuple[int, ...], sharding: Sharding | None) -> jax.Array:

@@ -1,14 +1,16 @@
 """The host's side of a window: fetches tapes, and folds their rows in float64, many keys at a time."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlog_tracking.buffers.arrays import Array
 from jaxlog_tracking.buffers.layout import Block, Layout, Tables
 from jaxlog_tracking.buffers.partial import REDUCERS, Partial, collapse, merge
+from jaxlog_tracking.buffers.program import picker
 from jaxlog_tracking.buffers.window import Call, Lane
 from jaxlog_tracking.rows import Value
 
@@ -42,17 +44,14 @@ class Totals:
     def add(self, lane: Lane) -> None:
         """Waits for the lane's tape, and folds its rows."""
         calls, words = self._fetch(lane)
-        ends = np.cumsum([call.layout.width for call in calls], dtype=int)
+        if not calls:
+            return
         local = lane.array is None or getattr(lane.array, "is_fully_addressable", False)
-        by_layout: dict[Layout, list[int]] = defaultdict(list)
-        for index, call in enumerate(calls):
-            by_layout[call.layout].append(index)
-        for layout, indices in by_layout.items():
-            used = words[:, words.shape[1] - ends[-1] :]
-            if len(by_layout) > 1:
-                used = used[:, (ends[indices, None] + np.arange(-layout.width, 0)).ravel()]
-            rows = used.reshape(self._replicas, len(indices), layout.width).swapaxes(0, 1)
-            self._add_rows(layout, rows, [calls[index] for index in indices], local)
+        layouts, steps, serials, host_values, _ = zip(*calls, strict=True)
+        for layout, own, rows in _rows_by_layout(layouts, words):
+            self._add_rows(layout, rows, own(steps), own(host_values), local)
+            if layout.label is not None:
+                self._note_label(layout, rows[-1:], own(host_values)[-1], own(serials)[-1])
 
     def _fetch(self, lane: Lane) -> tuple[list[Call], Array]:
         """The calls that the device completed, and a tape that ends with their rows."""
@@ -62,24 +61,26 @@ class Totals:
             return lane.calls, np.asarray(lane.array).reshape(self._replicas, -1)
         except RuntimeError as error:
             if lane.tape is not None:
-                lane.tape.latest = None
+                lane.tape.spare = None
             count, words = next(_readable_fallbacks(lane.calls), (0, np.zeros(0, np.uint32)))
-            self.failures += [(call.step, error) for call in lane.calls[count : count + 1]]
+            self.failures += [(step, error) for _, step, *_ in lane.calls[count : count + 1]]
             return lane.calls[:count], words.reshape(self._replicas, words.size // self._replicas)
 
-    def _add_rows(self, layout: Layout, rows: Array, calls: list[Call], local: bool) -> None:
-        tables = layout.tables(rows, [call.host_values for call in calls])
-        steps = np.array([call.step for call in calls])[:, None, None]
+    def _add_rows(
+        self, layout: Layout, rows: Array, steps: Sequence[int], host_values: Sequence[Any], local: bool
+    ) -> None:
+        tables = layout.tables(rows, host_values)
         for block in layout.blocks:
             self._add_group((block.reducer, block.keys), self._fold(block, tables, steps))
-            from_host = any(section.source == "host" for section, _ in block.columns.values())
-            if self.first_nonfinite and (local or from_host):
+            if self.first_nonfinite and (local or any(s.source == "host" for s, _ in block.columns.values())):
                 self.local_keys.update(block.keys)
-        if layout.label is not None and calls[-1].serial > self._label_serial:
-            state = layout.label.each_call({section: table[-1:] for section, table in tables.items()})
+
+    def _note_label(self, layout: Layout, row: Array, host_values: tuple[Any, ...], serial: int) -> None:
+        if layout.label is not None and serial > self._label_serial:
+            state = layout.label.each_call(layout.tables(row, [host_values]))
             if state.counted.all():
                 labels = REDUCERS[state.reducer].finish(state.map(lambda x: x[0, :, 0]).fields, 1)
-                self.labels, self._label_serial = np.array(labels).astype(np.int64).tolist(), calls[-1].serial
+                self.labels, self._label_serial = np.array(labels).astype(np.int64).tolist(), serial
 
     def _add_group(self, name: tuple[str, tuple[str, ...]], folded: _Folded) -> None:
         self._groups[name] = self._groups[name].merged(folded) if name in self._groups else folded
@@ -88,21 +89,21 @@ class Totals:
         for name, folded in earlier._groups.items():
             self._add_group(name, folded)
 
-    def _fold(self, block: Block, tables: Tables, steps: Array) -> _Folded:
+    def _fold(self, block: Block, tables: Tables, steps: Sequence[int]) -> _Folded:
         if block.reducer == "last":
-            each = block.each_call(tables)
-            latest = np.where(each.counted, steps, -1).max(0)
+            each, step = block.each_call(tables), np.array(steps)[:, None, None]
+            latest = np.where(each.counted, step, -1).max(0)
             self._note_nonfinite(block, each, steps)
-            return _Folded(collapse(each.only(steps == latest)), latest)
+            return _Folded(collapse(each.only(step == latest)), latest)
         partial = block.all_calls(tables)
         if not np.isfinite(partial.fields["peak"]).all():
             self._note_nonfinite(block, block.each_call(tables), steps)
         return _Folded(partial, None)
 
-    def _note_nonfinite(self, block: Block, each: Partial, steps: Array) -> None:
+    def _note_nonfinite(self, block: Block, each: Partial, steps: Sequence[int]) -> None:
         bad = ~np.isfinite(each.fields["peak"]).all(axis=1)
         for index in np.flatnonzero(bad.any(axis=0)):
-            key, step = block.keys[index], int(steps[bad[:, index]].min())
+            key, step = block.keys[index], int(np.array(steps)[bad[:, index]].min())
             self.first_nonfinite[key] = min(step, self.first_nonfinite.get(key, step))
 
     def reducers(self) -> dict[str, str]:
@@ -117,9 +118,7 @@ class Totals:
                 finished = REDUCERS[partial.reducer].finish(flat.fields, seconds)
             for replica, counted in enumerate(partial.counted.tolist()):
                 own = finished[replica * len(keys) : (replica + 1) * len(keys)]
-                values[replica].update(
-                    (key, value) for key, value, keep in zip(keys, own, counted, strict=True) if keep
-                )
+                values[replica].update(itertools.compress(zip(keys, own, strict=True), counted))
         return values
 
     def _disjoint_groups(self) -> Iterator[tuple[Sequence[str], Partial]]:
@@ -142,10 +141,32 @@ class Totals:
             yield shared_keys, merged.partial
 
 
+def _rows_by_layout(
+    layouts: Sequence[Layout], words: Array
+) -> Iterator[tuple[Layout, Callable[[Sequence[Any]], Sequence[Any]], Array]]:
+    """Each layout, what picks its calls, and their rows with the axes (call, replica, word)."""
+    replicas, length = words.shape
+    if layouts.count(layouts[0]) == len(layouts):
+        count, width = len(layouts), layouts[0].width
+        yield (
+            layouts[0],
+            tuple,
+            words[:, length - count * width :].reshape(replicas, count, width).swapaxes(0, 1),
+        )
+        return
+    ends = np.cumsum([layout.width for layout in layouts], dtype=int)
+    by_layout: dict[Layout, list[int]] = defaultdict(list)
+    for index, layout in enumerate(layouts):
+        by_layout[layout].append(index)
+    for layout, indices in by_layout.items():
+        at = length - ends[-1] + ends[indices, None] + np.arange(-layout.width, 0)
+        yield layout, picker(indices), words[:, at].swapaxes(0, 1)
+
+
 def _readable_fallbacks(calls: list[Call]) -> Iterator[tuple[int, Array]]:
-    for count in range(len(calls), 0, -1):
-        if calls[count - 1].fallback is not None:
+    for count, (*_, fallback) in reversed(list(enumerate(calls, 1))):
+        if fallback is not None:
             try:
-                yield count, np.asarray(calls[count - 1].fallback)
+                yield count, np.asarray(fallback)
             except RuntimeError:
                 continue

@@ -1,9 +1,9 @@
 """The training thread's side of a window: which calls' rows lie on which tapes. Nothing here waits."""
 
-import weakref
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 
@@ -20,15 +20,14 @@ _FALLBACK_WORDS = 2**21
 Parcel = TypeVar("Parcel")
 
 
-class Call(NamedTuple):
-    layout: Layout
-    step: int
-    serial: int  # orders the calls within one step
-    host_values: tuple[Any, ...]
-    fallback: Array | None  # the tape as this call left it
+# Layout, step, a serial number that orders the calls within one step, host values, and perhaps the tape as
+# this call left it. Making a named tuple would be a good part of what a call costs.
+Call: TypeAlias = tuple[Layout, int, int, tuple[Any, ...], Array | None]
+# One dispatch: the tape, its array before and after, the row's layout, and the values left on the host.
+Packed: TypeAlias = tuple[Tape | None, Array | None, Array | None, Layout, tuple[Any, ...]]
 
 
-@dataclass
+@dataclass(slots=True)
 class Lane:
     """Calls whose rows are, in order, the last words of `array`."""
 
@@ -48,10 +47,9 @@ class KeyBook:
 
     def __init__(self) -> None:
         self._reducers: dict[str, str] = {}
-        self._admitted: weakref.WeakSet[Layout] = weakref.WeakSet()
 
     def admit(self, layout: Layout) -> None:
-        if layout in self._admitted:
+        if layout.admitted_by is self:
             return
         count = len(self._reducers)
         for key, reducer in layout.reducers.items():
@@ -65,7 +63,7 @@ class KeyBook:
                     f"its reducer: use another name, or reduce=({known!r}, {reducer!r}) for a key each."
                 )
         self._reducers.update(layout.reducers)
-        self._admitted.add(layout)
+        layout.admitted_by = self
 
 
 class Window:
@@ -82,39 +80,31 @@ class Window:
     def array_of(self, tape: Tape) -> jax.Array | None:
         """What the next row for this tape is to be pushed onto."""
         lane = self._open.get(tape)
-        array: jax.Array | None = tape.latest if lane is None else lane.array
+        array: jax.Array | None = tape.spare if lane is None else lane.array
         return array
 
-    def add(
-        self,
-        tape: Tape | None,
-        before: Array,
-        after: Array,
-        layout: Layout,
-        step: int,
-        host_values: tuple[Any, ...],
-    ) -> None:
-        """Note a call that pushed its row onto `before`, which gave `after`."""
-        lane, width = self._open.get(tape), layout.width
-        if lane is None or lane.array is not before or lane.room < width:
-            lane = self._open_lane(tape, after, width)
-        self._serial += 1
-        count = len(lane.calls) + 1
-        call = Call(layout, step, self._serial, host_values, None if count % lane.stride else after)
-        # Python handles signals only around calls and loops, so a Ctrl-C cannot come between these.
-        lane.array = after
-        lane.room -= width
-        lane.calls.append(call)
-        if tape is not None:
-            tape.latest = after
-        if lane.room < width or count >= MAX_ROWS:
-            self.crowded = True
+    def add(self, packed: Sequence[Packed], step: int) -> None:
+        """Note a call's dispatches."""
+        for tape, before, after, layout, host_values in packed:
+            lane, width = self._open.get(tape), layout.width
+            if lane is None or lane.array is not before or lane.room < width:
+                lane = self._open_lane(tape, after, width)
+            self._serial = serial = self._serial + 1
+            count = len(lane.calls) + 1
+            # Python handles signals only around calls and loops, so a Ctrl-C cannot come between these.
+            lane.array = after
+            lane.room = room = lane.room - width
+            lane.calls.append((layout, step, serial, host_values, None if count % lane.stride else after))
+            if room < width or count >= MAX_ROWS:
+                self.crowded = True
 
     def _open_lane(self, tape: Tape | None, array: Array | None, width: int) -> Lane:
         lane = Lane(tape, array)
         if array is not None:
             lane.room = array.shape[-1]
             lane.stride = 1 + array.size * (lane.room // max(1, width)) // _FALLBACK_WORDS
+        if tape is not None:
+            tape.spare = array
         self.crowded |= tape in self._open or len(self.lanes) >= 64
         self.lanes.append(lane)
         self._open[tape] = lane
@@ -128,6 +118,7 @@ class Window:
     def add_fetched(self, words: Array, layout: Layout, steps: range) -> None:
         """Note rows that are on the host already, one for each step, with the axes (replica, word)."""
         first, self._serial = self._serial + 1, self._serial + len(steps)
-        calls = [Call(layout, step, serial, (), None) for serial, step in enumerate(steps, first)]
+        same = itertools.repeat
+        calls: list[Call] = list(zip(same(layout), steps, itertools.count(first), same(()), same(None)))
         self.lanes.append(Lane(None, words, calls=calls))
         self.crowded = True

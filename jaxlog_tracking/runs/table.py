@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+import orjson
+
 from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.rows import COUNT_KEY
 from jaxlog_tracking.runs.format import FIXED_COLUMNS, encode, escape_key, replacing, unescape_key
@@ -98,8 +100,13 @@ def header_line(keys: Sequence[str]) -> bytes:
 
 
 def format_line(step: int, wall_time: float, numbers: Mapping[str, float], keys: Sequence[str]) -> bytes:
-    cells = [step, wall_time, *map(numbers.get, keys, itertools.repeat(""))]
-    return (",".join(map(str, cells)) + "\n").encode()
+    cells = [step, wall_time, *map(numbers.get, keys)]
+    # orjson is twenty times faster, but refuses huge integers, and spells NaN and infinity as null too.
+    with contextlib.suppress(orjson.JSONEncodeError):
+        line = orjson.dumps(cells)[1:-1]
+        if b"n" not in line or line.count(b"null") == cells.count(None):
+            return line.replace(b"null", b"") + b"\n"
+    return (",".join("" if cell is None else str(cell) for cell in cells) + "\n").encode()
 
 
 def split_line(line: bytes) -> list[bytes]:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+from jax.tree_util import tree_flatten
 
 from jaxlog_tracking.buffers.layout import Layout
 from jaxlog_tracking.buffers.packing import pack
-from jaxlog_tracking.buffers.tape import Pushed, Tape
+from jaxlog_tracking.buffers.tape import Pushed, Tape, replacement
 from jaxlog_tracking.buffers.tracing_state import is_jit_disabled
 from jaxlog_tracking.buffers.window import Window
 from jaxlog_tracking.errors import JaxLogTypeError
@@ -18,8 +19,10 @@ from jaxlog_tracking.stateful.compiled import CellFunction, NewCells
 from jaxlog_tracking.stateful.static import Static
 from jaxlog_tracking.tracing.collector import no_collector
 from jaxlog_tracking.tracker.arguments import Parameters, Split, shardings_of_leaves
+from jaxlog_tracking.tracker.phase import OpenPhase
 from jaxlog_tracking.tracker.session import Session
 from jaxlog_tracking.tracker.step_entries import STILL_COMPILED, StepEntries, nothing_to_log
+from jaxlog_tracking.tracker.timeline import Timeline
 from jaxlog_tracking.tracker.trees import rows_to_hold
 
 
@@ -49,21 +52,19 @@ class TrackedFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         session = self._session
-        if is_jit_disabled():
-            session.notify(STILL_COMPILED)
-            with jax.disable_jit(False):
-                return self(*args, **kwargs)
         target = session.begin("A function from tracker.jit")
         window = target.window if target is not None and target.aggregates else None
-        variant, traced = self._variant(args, kwargs, window, rows_to_hold(target, self._advance))
+        variant, traced = self._variant(args, kwargs, target, window)
         before, (after, layout, outputs) = self._run(variant, variant.compiled, traced, args, kwargs, window)
-        carried, written, arrays = outputs
-        result = self._cells.store(variant.unpack(carried, arrays), written, args, kwargs)
+        shape, written, arrays = outputs
+        result = shape.unpack(arrays)
+        if written is not None:
+            result = self._cells.store(result, written, args, kwargs)
+        if window is not None and layout.admitted_by is not window.book:
+            window.book.admit(layout)
         if target is not None:
-            if window is not None:
-                window.book.admit(layout)
             session.commit(
-                target, [(variant.tape, before, after, layout, ())] if window else [], self._advance
+                target, ((variant.tape, before, after, layout, ()),) if window else (), self._advance
             )
         return result
 
@@ -71,7 +72,7 @@ class TrackedFunction:
         """The program that a call would run, for inspection. It is no step."""
         timeline = self._session.timeline
         window = timeline.window if timeline.aggregates else None
-        variant, traced = self._variant(args, kwargs, window, rows_to_hold(timeline, self._advance))
+        variant, traced = self._variant(args, kwargs, timeline, window)
         lowered: jax.stages.Lowered = self._run(
             variant, variant.compiled.lower, traced, args, kwargs, window
         )[1]
@@ -89,28 +90,30 @@ class TrackedFunction:
         kwargs: Any,
         window: Window | None,
     ) -> tuple[jax.Array | None, Any]:
+        """The tape that was used, and the result of `call` on it."""
+        tape = None if window is None else window.array_of(variant.tape)
         while True:
             cells = self._cells.operand(args, kwargs)
             try:
-                return variant.tape.run(
-                    lambda tape, cells=cells: call(tape, cells, *traced),  # type: ignore[misc]
-                    None if window is None else window.array_of(variant.tape),
-                    (traced, cells, self._options),
-                )
+                return tape, call(tape, cells, *traced)
             except NewCells:
                 continue
+            except Exception as error:
+                tape = replacement(tape, error, (traced, cells, self._options))
 
     def _variant(
-        self, args: Any, kwargs: Any, window: Window | None, rows: int
+        self, args: Any, kwargs: Any, target: Timeline | OpenPhase | None, window: Window | None
     ) -> tuple["_Variant", Sequence[Any]]:
-        leaves, treedef = jax.tree.flatten((args, kwargs))
+        leaves, treedef = tree_flatten((args, kwargs))
         structure = treedef, tuple(map(type, leaves))
         latest, found = self._latest
         if structure != latest:
             found = self._splits.get(structure) or self._learn(structure, args, kwargs)
             self._latest = structure, found
         split, variants = found
-        static = split.static(leaves)
+        static, traced = (
+            (split.static(leaves), split.traced(leaves)) if split.static_positions else ((), leaves)
+        )
         key = window and window.selection.prefix, static
         try:
             variant = variants.get(key)
@@ -118,10 +121,9 @@ class TrackedFunction:
             key = key[0], tuple(map(Static, static))
             variant = variants.get(key)
         if variant is None:
-            variant = variants[key] = _Variant(
-                self, split, static, self._flat_options(split, args, kwargs), window, rows
-            )
-        return variant, split.traced(leaves)
+            options, rows = self._flat_options(split, args, kwargs), rows_to_hold(target, self._advance)
+            variant = variants[key] = _Variant(self, split, static, options, window, rows)
+        return variant, traced
 
     def _learn(self, structure: Any, args: Any, kwargs: Any) -> tuple[Split, dict[Any, "_Variant"]]:
         split = Split(args, kwargs, self._static)
@@ -169,6 +171,11 @@ class _Variant:
         step = self._step if window is None else jax.jit(self._step)
 
         def step_and_push(tape: jax.Array | None, *operands: Any) -> Pushed:
+            if is_jit_disabled():
+                self._session.notify(STILL_COMPILED)
+                with jax.disable_jit(False):
+                    pushed: Pushed = self.compiled(tape, *operands)
+                return pushed
             layout, row, outputs = step(*operands)
             if window is not None:
                 # Raising now, before anything runs, leaves donated arguments intact.
@@ -176,7 +183,7 @@ class _Variant:
             return self.tape.push(tape, row), layout, outputs
 
         step_and_push.__name__ = getattr(self._fn, "__name__", type(self._fn).__name__)
-        self.compiled = jax.jit(step_and_push, **options)
+        self.compiled: Any = jax.jit(step_and_push, **options)
 
     def _step(self, cells: Any, *traced: Any) -> tuple[Layout, jax.Array | None, Any]:
         args, kwargs = self._split.join(traced, self._static)
@@ -201,16 +208,19 @@ class _Variant:
         arrays = carried.traced
         if self._keeps_structure:
             arrays = replace(carried, others=tuple((at, Static(None)) for at, _ in carried.others)).unpack()
-        return _Shape(carried), written, arrays
-
-    def unpack(self, shape: "_Shape", arrays: Any) -> Any:
-        leaves = jax.tree.leaves(arrays) if self._keeps_structure else arrays
-        return carrying.Packed(leaves, shape.others, shape.treedef).unpack()
+        return _Shape(carried, self._keeps_structure), written, arrays
 
 
 @jax.tree_util.register_static
 class _Shape:
-    """A result without its arrays."""
+    """A result without its arrays, which `unpack` puts back."""
 
-    def __init__(self, carried: carrying.Packed) -> None:
-        self.others, self.treedef = carried.others, carried.treedef
+    def __init__(self, carried: carrying.Packed, keeps_structure: bool) -> None:
+        others, treedef = carried.others, carried.treedef
+
+        def unpack(arrays: Any) -> Any:
+            return carrying.Packed(
+                jax.tree.leaves(arrays) if keeps_structure else arrays, others, treedef
+            ).unpack()
+
+        self.unpack: Callable[[Any], Any] = unpack if others or keeps_structure else treedef.unflatten

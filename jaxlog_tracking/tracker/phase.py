@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from jaxlog_tracking.buffers.program import Packed
 from jaxlog_tracking.buffers.totals import Totals
-from jaxlog_tracking.buffers.window import Lane, Window
+from jaxlog_tracking.buffers.window import Lane, Packed, Window
 from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.rows import Value
 from jaxlog_tracking.tracker.hosts import from_process_0
@@ -48,8 +47,7 @@ class OpenPhase:
         self._began = time.perf_counter()
 
     def add(self, packed: Sequence[Packed], advance: bool) -> None:
-        for tape, before, after, layout, host_values in packed:
-            self.window.add(tape, before, after, layout, self._steps + 1, host_values)
+        self.window.add(packed, self._steps + 1)
         self._steps += advance
         if self.window.crowded:
             self._timeline.hand_over(self.window, lambda lanes: self._reporter.fold(lanes, self._totals))

@@ -15,10 +15,9 @@ from typing import Any
 import jax
 
 from jaxlog_tracking.backends.output import Output, resolve_backends
-from jaxlog_tracking.buffers.program import Packed
 from jaxlog_tracking.buffers.selection import Selection
 from jaxlog_tracking.buffers.tracing_state import check_not_traced
-from jaxlog_tracking.buffers.window import KeyBook, Window
+from jaxlog_tracking.buffers.window import KeyBook, Packed, Window
 from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogValueError, JaxLogWarning, check_count
 from jaxlog_tracking.tracker.exits import ExitHook, SigtermHook, after_fork
 from jaxlog_tracking.tracker.hosts import is_distributed
@@ -72,6 +71,7 @@ class Session:
         backends = resolve_backends(backend, self.notify)
         window = Window(selection, KeyBook())
         self.timeline = Timeline(self.every, window, self._worker, self.reporter, backends is not None)
+        self.timeline.marks_windows = self._watch.raises
         output = Output(
             backends or [],
             replicas=replicas,
@@ -107,7 +107,7 @@ class Session:
     def commit(self, target: Timeline | OpenPhase, packed: Sequence[Packed], advance: bool) -> None:
         """After a call's dispatch."""
         earlier = target.add(packed, advance)
-        if earlier is not None and self._watch.raises:
+        if earlier is not None:
             # Waiting for the window before this one makes the point of raising the same in every run.
             rows, saved = earlier
             saved.wait()

@@ -8,11 +8,12 @@ from typing import Any
 
 from jaxlog_tracking.buffers.arrays import Array
 from jaxlog_tracking.buffers.layout import Layout
-from jaxlog_tracking.buffers.program import Packed
-from jaxlog_tracking.buffers.window import Window
+from jaxlog_tracking.buffers.window import Packed, Window
 from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.tracker.reporter import Moment, Reporter
 from jaxlog_tracking.tracker.worker import Worker
+
+_OVERTAKEN = "Another thread called close() during this call, which is not logged."
 
 
 class Timeline:
@@ -28,7 +29,7 @@ class Timeline:
     ) -> None:
         self.every, self.window, self.aggregates = every, window, aggregates
         self.count = self.rows = 0
-        self.closed = False
+        self.closed = self.marks_windows = False
         self.lock = threading.Lock()
         self._worker, self._reporter = worker, reporter
         self._window_start = 0
@@ -38,20 +39,20 @@ class Timeline:
         self.count = self._window_start = count
 
     def add(self, packed: Sequence[Packed], advance: bool) -> tuple[int, threading.Event] | None:
-        """Add one call. If that ends a window: the number of rows before it, and an event for their saving."""
+        """Add one call. If that ends a window and `marks_windows`: the rows before it, and an event for them."""
         with self.lock:
-            self._check_not_closed()
-            window, step = self.window, self.count + 1
+            if self.closed:
+                raise JaxLogRuntimeError(_OVERTAKEN)
+            window, step, earlier = self.window, self.count + 1, None
             self._mid_step = True
-            for tape, before, after, layout, host_values in packed:
-                window.add(tape, before, after, layout, step, host_values)
+            window.add(packed, step)
             if advance:
                 self.count, self._mid_step = step, False
             if advance and not step % self.every and self.aggregates:
-                earlier = self.rows, self._worker.mark()
+                if self.marks_windows:
+                    earlier = self.rows, self._worker.mark()
                 self._end_window()
             elif window.crowded:
-                earlier = None
                 self._hand_over(window, self._reporter.fold)
             else:
                 return None
@@ -88,8 +89,9 @@ class Timeline:
     def single_row(self, window: Window, make: Callable[..., object]) -> None:
         """Have `make(lanes, moment)` turn another window into a row, once the latest label is known."""
         with self.lock:
-            self._check_not_closed()
-            if any(lane.calls[-1].layout.label for lane in self.window.lanes if lane.calls):
+            if self.closed:
+                raise JaxLogRuntimeError(_OVERTAKEN)
+            if any(lane.calls[-1][0].label for lane in self.window.lanes if lane.calls):
                 self._hand_over(self.window, self._reporter.fold)
             self._hand_over(window, functools.partial(make, moment=self._moment(self.count)))
         self._worker.keep_up()
@@ -98,10 +100,6 @@ class Timeline:
         with self.lock:
             self._hand_over(window, job)
         self._worker.keep_up()
-
-    def _check_not_closed(self) -> None:
-        if self.closed:
-            raise JaxLogRuntimeError("Another thread called close() during this call, which is not logged.")
 
     def _moment(self, count: int) -> Moment:
         self.rows += 1

@@ -72,10 +72,11 @@ class TreeLogger:
             return
         numbers, media, claims = _without_media(tree, session.selection)
         window = Window(session.selection, KeyBook())
-        for tape, before, after, layout, host_values in self._writer(numbers, step, window, 1):
+        packed = self._writer(numbers, step, window, 1)
+        for _, _, _, layout, _ in packed:
             for key in layout.paths if media else ():
                 claims.claim(key, layout.paths[key])
-            window.add(tape, before, after, layout, 0, host_values)
+        window.add(packed, 0)
 
         def make_row(lanes: Sequence[Lane], moment: Moment) -> None:
             totals = Totals(session.replicas)

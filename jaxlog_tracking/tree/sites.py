@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-from jax.tree_util import PyTreeDef
+from jax.tree_util import PyTreeDef, tree_flatten
 from jax.typing import ArrayLike
 
 from jaxlog_tracking.errors import JaxLogTypeError
@@ -78,10 +78,10 @@ class Survey:
 def flatten(tree: Any) -> tuple[Any, list[Any], PyTreeDef]:
     """`(tree, leaves, treedef)`, where dicts whose keys JAX cannot sort have been given an order."""
     try:
-        return tree, *jax.tree.flatten(tree)
+        return tree, *tree_flatten(tree)
     except (TypeError, ValueError):
         tree = _with_ordered_dicts(tree)
-        return tree, *jax.tree.flatten(tree)
+        return tree, *tree_flatten(tree)
 
 
 def _with_ordered_dicts(tree: Any) -> Any:
