@@ -141,14 +141,10 @@ class Plans:
     def __init__(self, choice: Choice, selection: Selection, replicas: int | None, rows: int) -> None:
         self._choice = choice
         self._plan = functools.partial(Plan, choice, selection=selection, replicas=replicas, rows=rows)
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._plans: dict[tuple[Any, ...], Callable[[Sequence[Any], Window], list[Packed]]] = {}
 
     def __call__(self, leaves: Sequence[Any], window: Window) -> list[Packed]:
-        types = tuple(map(type, leaves))
-        plan = self._plans.get(types)
-        if plan is None:
-            return self._first_call(leaves, window)
-        return plan(leaves, window)
+        return self._plans.get(tuple(map(type, leaves)), self._first_call)(leaves, window)
 
     def _first_call(self, leaves: Sequence[Any], window: Window) -> list[Packed]:
         # One type covers NumPy arrays of every rank, so these calls never find a plan by types alone.

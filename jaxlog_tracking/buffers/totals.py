@@ -106,8 +106,12 @@ class Totals:
             key, step = block.keys[index], int(np.array(steps)[bad[:, index]].min())
             self.first_nonfinite[key] = min(step, self.first_nonfinite.get(key, step))
 
-    def reducers(self) -> dict[str, str]:
-        return {key: reducer for reducer, keys in self._groups for key in keys}
+    def reducers(self, known: set[str], prefix: str = "") -> dict[str, str]:
+        """Of the keys that, with the prefix, are not known yet."""
+        groups = [(reducer, keys) for reducer, keys in self._groups if prefix or not known.issuperset(keys)]
+        return {
+            prefix + key: reducer for reducer, keys in groups for key in keys if prefix + key not in known
+        }
 
     def values(self, seconds: float) -> list[dict[str, Value]]:
         """For each replica, the value of every key that had weight."""

@@ -110,10 +110,10 @@ class RunWriter:
         if not self._key_set.issuperset(numbers):
             # The header gives back a key that UTF-8 cannot hold in another spelling.
             numbers = {fmt.encode(key).decode(): number for key, number in numbers.items()}
-        if not self._key_set.issuperset(numbers):
-            keys = table.sort_keys(self._key_set.union(numbers))
-            table.copy_table(self._path, self._path, keys)
-            self._keys, self._key_set = keys, set(keys)
+            if not self._key_set.issuperset(numbers):
+                keys = table.sort_keys(self._key_set.union(numbers))
+                table.copy_table(self._path, self._path, keys)
+                self._keys, self._key_set = keys, set(keys)
         if media:
             lines = b"".join(store_media(self.folder, row, key, value) for key, value in media.items())
             table.append(self.folder / fmt.MEDIA_FILE, lines, create=True)

@@ -27,7 +27,7 @@ class NonFiniteWatch:
 
     def see(self, row_number: int, first_steps: Mapping[str, int], only_warn: Collection[str] = ()) -> None:
         """After a row is saved: the step in which each of its bad keys went bad."""
-        if self._policy == "ignore":
+        if self._policy == "ignore" or not first_steps:
             return
         fatal = {key: step for key, step in first_steps.items() if self.raises and key not in only_warn}
         if fatal:

@@ -102,7 +102,7 @@ class Reporter:
         if steps and self._times_steps:
             for own in values:
                 own[SPEED_KEY] = steps / seconds
-        self._emit(values, totals.reducers(), self.labels, moment, ended)
+        self._emit(values, totals.reducers(self._reported_keys), self.labels, moment, ended)
         self._watch.see(
             moment.row_number, totals.first_nonfinite, totals.local_keys if self.distributed else ()
         )
@@ -122,7 +122,7 @@ class Reporter:
         values = totals.values(max(ended - (self._window_began if began is None else began), 1e-9))
         named = [{prefix + key: value for key, value in own.items()} | dict(media or {}) for own in values]
         if any(named):
-            reducers = {prefix + key: reducer for key, reducer in totals.reducers().items()}
+            reducers = totals.reducers(self._reported_keys, prefix)
             self._emit(named, reducers, (own_label and totals.labels) or self.labels, moment, ended)
         local = {prefix + key for key in totals.local_keys if self.distributed}
         self._watch.see(
@@ -133,7 +133,7 @@ class Reporter:
     def _emit(
         self,
         values: list[dict[str, Value]],
-        reducers: dict[str, str],
+        new_reducers: dict[str, str],
         labels: list[int] | None,
         moment: Moment,
         clock: float,
@@ -144,12 +144,11 @@ class Reporter:
                 own[COUNT_KEY] = moment.count
         # A new dict each time, so that the training thread can read it without a lock.
         self.latest = self.latest | by_key(values, self._replicas)
+        self._reported_keys.update(new_reducers)
         if self.output is not None:
             steps = labels or [moment.count] * len(values)
-            new = {key: reducers[key] for key in reducers.keys() - self._reported_keys}
-            self._reported_keys.update(new)
             rows = [Row(step, wall_time, own) for step, own in zip(steps, values, strict=True)]
-            self.output.write(rows, new)
+            self.output.write(rows, new_reducers)
 
     def _take_labels(self, labels: list[int]) -> None:
         label, before = min(labels), min(self.labels or [0])

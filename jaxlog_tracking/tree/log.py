@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any, Generic, TypeAlias, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeGuard, TypeVar
 
 import equinox as eqx
 import jax
@@ -37,6 +37,10 @@ class Log(eqx.Module, Generic[Data]):
     reduce: Reduce = eqx.field(static=True)
     weight: Any
     split: int | None = eqx.field(static=True)
+
+    if not TYPE_CHECKING:
+        # Equinox's own wraps methods, of which a Log has none, and doubles the cost of flattening one.
+        __getattribute__ = object.__getattribute__
 
     def __init__(
         self,
