@@ -36,7 +36,7 @@ def tiny(count, arrays=False):
 def language_model(count):
     """Adam on a small transformer. The values come from its token losses."""
     keys = _names(count)
-    init, train = transformer.training(optax.adam(1e-3), width=64, depth=2, batch=4, length=32)
+    init, train = transformer.training(optax.adam(1e-3), width=64, depth=2, batch=8, length=32)
 
     def step(state):
         state, losses = train(state)

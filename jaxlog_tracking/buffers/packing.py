@@ -18,7 +18,7 @@ from jaxlog_tracking.buffers.entries import Entry, HostArray, checked, for_devic
 from jaxlog_tracking.buffers.layout import Block, Layout, Section
 from jaxlog_tracking.buffers.partial import Partial, collapse, measure, measure_on_host
 from jaxlog_tracking.buffers.replicas import for_each_replica
-from jaxlog_tracking.buffers.rowbuilder import RowBuilder, in_chunks, stack
+from jaxlog_tracking.buffers.rowbuilder import RowBuilder, stacked
 from jaxlog_tracking.buffers.selection import Selection, check_key_count
 from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.tree.keys import KeyClaims
@@ -76,7 +76,7 @@ class _Packer:
     def __init__(self, selection: Selection, fused: bool) -> None:
         self._selection = selection
         self._row = RowBuilder()
-        self._row.computes = fused
+        self._fused = self._row.computes = fused
         self._claims = KeyClaims()
         self._layout = Layout()
         self._blocks: dict[Hashable, list[Block]] = defaultdict(list)
@@ -152,10 +152,10 @@ class _Packer:
         if len(batch) == 1:
             partial = measure(first.value, reducer, first.weight)
         else:
-            values = in_chunks(stack, [entry.value for entry, _, _ in batch])
+            values = stacked([entry.value for entry, _, _ in batch], self._fused)
             weights = None
             if first.weight is not None:
-                weights = in_chunks(stack, [entry.weight for entry, _, _ in batch])
+                weights = stacked([entry.weight for entry, _, _ in batch], self._fused)
                 weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
             partial = measure(values, reducer, weights, keep=(0,))
             columns = [(index, key) for index, (_, _, [(_, key)]) in enumerate(batch)]

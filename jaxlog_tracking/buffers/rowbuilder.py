@@ -17,30 +17,50 @@ from jaxlog_tracking.buffers.words import to_words
 
 # XLA's compile time grows much faster than the number of operands in one fused operation.
 _CHUNK = 64
+# Selecting reads each array once for every array in its chunk.
+_CHUNK_OF_ARRAYS = 16
+_MOST_TO_SELECT = 256
 
 
-def in_chunks(join: Callable[..., jax.Array], arrays: Sequence[jax.Array]) -> jax.Array:
+def stacked(arrays: Sequence[jax.Array], computed: bool) -> jax.Array:
+    """`jnp.stack(arrays)`. `computed` says that they are results, and not arguments, of the program."""
+    if not computed or arrays[0].size > _MOST_TO_SELECT:
+        return _in_chunks(_stack, arrays)
+    return _in_chunks(_select, arrays, _CHUNK if arrays[0].size == 1 else _CHUNK_OF_ARRAYS)
+
+
+def _in_chunks(join: Callable[..., jax.Array], arrays: Sequence[jax.Array], size: int = _CHUNK) -> jax.Array:
     """`join(*arrays)`, for a `join` whose results concatenate."""
-    if len(arrays) <= _CHUNK:
+    if len(arrays) <= size:
         return join(*arrays)
-    chunks = [join(*arrays[start : start + _CHUNK]) for start in range(0, len(arrays), _CHUNK)]
-    return concatenate(*lax.optimization_barrier(chunks))
+    chunks = [join(*arrays[start : start + size]) for start in range(0, len(arrays), size)]
+    return _concatenate(*lax.optimization_barrier(chunks))
 
 
-def concatenate(*arrays: jax.Array) -> jax.Array:
+def _concatenate(*arrays: jax.Array) -> jax.Array:
     return lax.concatenate(arrays, 0)
 
 
 @jax.jit
-def stack(*arrays: jax.Array) -> jax.Array:
+def _stack(*arrays: jax.Array) -> jax.Array:
     return jnp.stack(arrays)
 
 
 @jax.jit
-def _select(*scalars: jax.Array) -> jax.Array:
-    """`stack` for scalars that are still to be computed. On a CPU it fuses with them into one loop."""
-    size = len(scalars)
-    return lax.select_n(lax.iota(jnp.int32, size), *(lax.broadcast(scalar, (size,)) for scalar in scalars))
+def _select(*arrays: jax.Array) -> jax.Array:
+    """Stacks by a tree of selects, which on a CPU fuses into one loop with what computes the arrays.
+
+    Stacking them plainly leaves a kernel for each, which is many times slower to compile and to run.
+    """
+    count = len(arrays)
+    index = lax.broadcasted_iota(jnp.int32, (count, *arrays[0].shape), 0)
+    options, bit = [lax.broadcast(array, (count,)) for array in arrays], 1
+    while len(options) > 1:
+        is_odd = (index & bit) != 0
+        pairs = zip(options[::2], options[1::2], strict=False)
+        chosen = [lax.select(is_odd, odd, even) for even, odd in pairs]
+        options, bit = chosen + options[2 * len(chosen) :], 2 * bit
+    return options[0]
 
 
 class RowBuilder:
@@ -85,8 +105,10 @@ class RowBuilder:
                 replicas = max(map(len, items))
                 sections[section] = np.hstack([np.broadcast_to(x, (replicas, x.shape[1])) for x in items])
             else:
-                join = concatenate if section.source == "arrays" else _select if self.computes else stack
-                parts.append(to_words(in_chunks(join, items)))
+                is_flat = section.source == "arrays"
+                parts.append(
+                    to_words(_in_chunks(_concatenate, items) if is_flat else stacked(items, self.computes))
+                )
                 sections[section] = slice(width, width + parts[-1].size)
                 width += parts[-1].size
-        return sections, concatenate(*parts) if parts else None
+        return sections, _concatenate(*parts) if parts else None
