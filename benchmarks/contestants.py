@@ -184,15 +184,26 @@ def _tracked(work, tracker, run_steps):
     return run
 
 
-def tracker_log(work, step):
-    tracker, log = new_tracker(), jax.tree.structure(Log(0))
+def _state_and_log_to(log, work, step):
+    structure = jax.tree.structure(Log(0))
 
     def logged(state):
         state, values = step(state)
-        tracker.log((state, log.unflatten([values])))  # as a step that returned a Log would have made it
+        log((state, structure.unflatten([values])))  # as a step that returned a Log would have made it
         return state
 
-    return _tracked(work, tracker, _steps_only(work, logged))
+    return _steps_only(work, logged)
+
+
+def tracker_log(work, step):
+    tracker = new_tracker()
+    return _tracked(work, tracker, _state_and_log_to(tracker.log, work, step))
+
+
+def flatten_and_dispatch(work, step):
+    """The floor for `tracker_log`: one flatten, and a compiled call that takes the values and does nothing."""
+    nothing, count = jax.jit(lambda *values: values[0] + 1, keep_unused=True), len(work.keys)
+    return _state_and_log_to(lambda tree: nothing(*jax.tree.leaves(tree)[-count:]), work, step)
 
 
 def recording(work):
@@ -250,6 +261,7 @@ def everyone(work):
         "no logging": lambda: no_logging(work),
         "returned and ignored": lambda: returned_and_ignored(work, step),
         "returned and ignored (control)": lambda: returned_and_ignored(work, step),
+        "flatten and empty dispatch": lambda: flatten_and_dispatch(work, step),
         "float() on each": lambda: float_on_each(work, step),
         "list fetched per window": lambda: list_fetched_per_window(work, step),
         "buffer per key": lambda: buffer_per_key(work, step),

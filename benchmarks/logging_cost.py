@@ -21,12 +21,24 @@ from jaxlog_tracking import Log
 BASE, RETURNED = "no logging", "returned and ignored"
 LIBRARIES = ["clu.metrics", "nnx.MultiMetric"]
 RIVALS = ["float() on each", "list fetched per window", "buffer per key", "jax.debug.callback", *LIBRARIES]
+SHARES_AT_100_KEYS = [
+    ("tracker.log", ["buffer per key"], RETURNED, 1 / 6),
+    ("flatten and empty dispatch", ["buffer per key"], RETURNED, 1 / 6),
+    ("tracker.log", ["float() on each"], RETURNED, 1 / 5),
+    ("tracker.jit", LIBRARIES, BASE, 1 / 30),
+]
 
 
 def race(title, makers, windows, rounds, steps_per_window=WINDOW):
     """`{name: microseconds per step in each round}`, after checking that all give the same means."""
-    runs = {name: make() for name, make in makers.items()}
-    means = [found for run in runs.values() if (found := run(windows)) is not None]
+    runs, means = {}, []
+    for name, make in makers.items():
+        start = time.perf_counter()
+        runs[name] = make()
+        if (found := runs[name](windows)) is not None:
+            means.append(found)
+        if (seconds := time.perf_counter() - start) > 10:
+            print(f"({title}: {name} took {seconds:.0f} s to compile and warm up)", flush=True)
     for found in means:
         np.testing.assert_allclose([found[key] for key in means[0]], list(means[0].values()), rtol=1e-3)
     seconds = interleave({name: functools.partial(run, windows) for name, run in runs.items()}, rounds)
@@ -57,26 +69,22 @@ def loops(args, results):
     for name in args.workloads:
         for count in args.keys:
             work = {"tiny": workloads.tiny, "transformer": workloads.language_model}[name](count)
-            makers = {key: make for key, make in contestants.everyone(work).items() if key not in args.skip}
+            # nnx.MultiMetric takes about a minute to compile at 1,000 keys.
+            skip = [*args.skip, "nnx.MultiMetric"] if count > 1000 else args.skip
+            makers = {key: make for key, make in contestants.everyone(work).items() if key not in skip}
+            rounds = args.rounds if count < 1000 else min(args.rounds, 7 if count == 1000 else 3)
             windows = max(1, 1000 // count) if name == "tiny" and not args.quick else 1
-            times = race(f"{name} step, {count} keys", makers, windows, args.rounds)
+            times = race(f"{name} step, {count} keys", makers, windows, rounds)
             results[f"{name} {count}"] = middle = {key: statistics.median(own) for key, own in times.items()}
             best = min(middle[rival] for rival in RIVALS if rival in middle)
             for ours in ("tracker.log", "tracker.jit"):
                 print(verdict(f"{ours}, whole loop / the best other way", middle[ours] / best, 1))
             if (name, count) == ("tiny", 100) and not args.skip:
-                for ours, rivals, baseline, limit in [
-                    ("tracker.log", ["buffer per key"], RETURNED, 1 / 6),
-                    ("tracker.log", ["float() on each"], RETURNED, 1 / 5),
-                    ("tracker.jit", LIBRARIES, BASE, 1 / 30),
-                ]:
-                    print(
-                        verdict(
-                            f"{ours} adds / {' or '.join(rivals)} adds",
-                            share(times, ours, rivals, baseline),
-                            limit,
-                        )
-                    )
+                for ours, rivals, baseline, limit in SHARES_AT_100_KEYS:
+                    what = f"{ours} adds / {' or '.join(rivals)} adds"
+                    print(verdict(what, share(times, ours, rivals, baseline), limit))
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=1))
 
 
 def arrays(args, results):
@@ -217,8 +225,6 @@ def main(argv=None):
     results = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
     for section in args.sections:
         SECTIONS[section](args, results)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":
