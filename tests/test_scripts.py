@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from benchmarks import logging_cost, scaling, soak
+from benchmarks import chart, logging_cost, scaling, soak
 from examples import many_seeds
 from jaxlog_tracking import read_run
 
 
-def test_all_contestants_give_the_same_means(capsys):
+def test_all_contestants_give_the_same_means(capsys, tmp_path):
     logging_cost.main(
         [
             "--quick",
+            "--json=results.json",
             "--rounds",
             "1",
             "--keys",
@@ -24,6 +25,8 @@ def test_all_contestants_give_the_same_means(capsys):
         ]
     )
     assert "tracker.scan / summed in the carry" in capsys.readouterr().out
+    chart.main(["results.json", "chart.svg"])
+    assert "tracker.jit" in (tmp_path / "chart.svg").read_text()
 
 
 def test_scaling_and_soak(capsys):

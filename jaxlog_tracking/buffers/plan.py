@@ -12,7 +12,8 @@ from jax.tree_util import PyTreeDef
 
 from jaxlog_tracking.buffers.choice import Choice, check_site_count, entry_of
 from jaxlog_tracking.buffers.packing import pack
-from jaxlog_tracking.buffers.program import Program, picker
+from jaxlog_tracking.buffers.picker import picker
+from jaxlog_tracking.buffers.program import Program
 from jaxlog_tracking.buffers.selection import Selection
 from jaxlog_tracking.buffers.tape import devices_of, replicated_beside
 from jaxlog_tracking.buffers.window import Packed, Window

@@ -1,7 +1,6 @@
 """Running the packing for some sites, given the types of their leaves: one dispatch at most."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,17 +10,12 @@ from jaxlog_tracking.buffers.choice import entry_of, label_of
 from jaxlog_tracking.buffers.entries import HostNumber, check_real, for_device
 from jaxlog_tracking.buffers.layout import Layout
 from jaxlog_tracking.buffers.packing import pack
+from jaxlog_tracking.buffers.picker import picker
 from jaxlog_tracking.buffers.selection import Selection
 from jaxlog_tracking.buffers.tape import Pushed, Tape, replacement
 from jaxlog_tracking.buffers.window import Packed, Window
 from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.tree.sites import Site
-
-
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return (lambda leaves: (leaves[positions[0]],)) if positions else lambda _: ()
 
 
 class Program:

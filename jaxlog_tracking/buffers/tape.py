@@ -51,7 +51,13 @@ def replicated_beside(operands: Any) -> Sharding | None:
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     if mesh is not None:
         return NamedSharding(mesh, PartitionSpec())
-    return shardings[0] if shardings else None
+    if not shardings:
+        return None
+    # Not the operand's own kind of memory, which may be the host's.
+    beside: Sharding = shardings[0].with_memory_kind(
+        next(iter(shardings[0].device_set)).default_memory().kind
+    )
+    return beside
 
 
 class Tape:
@@ -84,10 +90,12 @@ class Tape:
 
 def replacement(tape: jax.Array | None, error: Exception, operands: Any) -> jax.Array:
     """A blank tape to try again with, if `tape` was too short or elsewhere. Other errors are raised."""
+    if not isinstance(error, _NeedsRoomError | ValueError):
+        raise error
     beside = replicated_beside(operands)
     if isinstance(error, _NeedsRoomError):
         return _blank(error.shape, beside)
-    if not isinstance(error, ValueError) or tape is None or beside is None or tape.sharding == beside:
+    if tape is None or beside is None or tape.sharding == beside:
         raise error
     return _blank(tape.shape, beside)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxlog_tracking.buffers.arrays import Array
 from jaxlog_tracking.buffers.layout import Block, Layout, Tables
 from jaxlog_tracking.buffers.partial import REDUCERS, Partial, collapse, merge
-from jaxlog_tracking.buffers.program import picker
+from jaxlog_tracking.buffers.picker import picker
 from jaxlog_tracking.buffers.window import Call, Lane
 from jaxlog_tracking.rows import Value
 
@@ -50,8 +50,7 @@ class Totals:
         layouts, steps, serials, host_values, _ = zip(*calls, strict=True)
         for layout, own, rows in _rows_by_layout(layouts, words):
             self._add_rows(layout, rows, own(steps), own(host_values), local)
-            if layout.label is not None:
-                self._note_label(layout, rows[-1:], own(host_values)[-1], own(serials)[-1])
+            self._note_label(layout, rows[-1:], own(host_values)[-1], own(serials)[-1])
 
     def _fetch(self, lane: Lane) -> tuple[list[Call], Array]:
         """The calls that the device completed, and a tape that ends with their rows."""

@@ -18,7 +18,7 @@ def is_jit_disabled() -> bool:
 
 
 def check_not_traced(call: str) -> None:
-    if type(find_top_trace(())) is not _EAGER:
+    if is_traced():
         raise JaxLogRuntimeError(
             f"{call} was called under a JAX transformation (jit, grad, vmap or scan), where it would run once, "
             "while tracing. Call it from the Python loop. Inside compiled code, use record with tracker.jit or "

@@ -49,8 +49,7 @@ class KeyBook:
         self._reducers: dict[str, str] = {}
 
     def admit(self, layout: Layout) -> None:
-        if layout.admitted_by is self:
-            return
+        """Callers can skip this where `layout.admitted_by` is this book."""
         count = len(self._reducers)
         for key, reducer in layout.reducers.items():
             known = self._reducers.get(key)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
-from jaxlog_tracking.buffers.program import picker
+from jaxlog_tracking.buffers.picker import picker
 from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.stateful.packed import pack
 

@@ -66,9 +66,6 @@ class Reporter:
         self._reported_keys: set[str] = set()
         self._label_has_wrapped = False
 
-    def start_clock(self) -> None:
-        self._window_began = time.perf_counter()
-
     def fold(self, lanes: Sequence[Lane], totals: Totals | None = None) -> bool:
         """Add lanes to the open window or to `totals`, and say whether that meant waiting for the device."""
         totals = totals or self._totals

@@ -74,10 +74,11 @@ class Scanner:
         except MustBeCarriedError as changed:
             return self._loop(f, length, unroll, init.carrying(changed.positions), xs)
         steps = len(jax.tree.leaves(xs)[0]) if length is None else length
+        # Under grad, JAX moves out of an outer loop all that does not depend on it, even a callback.
+        zero, _ = lax.optimization_barrier((jnp.int32(0), lax.stop_gradient((init, xs))))
         if not session.timeline.aggregates:
             carry, (ys, _) = lax.scan(step, init, xs, length, unroll=unroll)
-            link.count(steps)
-            return carry, ys
+            return _after(link.count(steps, zero), (carry, ys))
         shapes = [words.shape[1:] for words in jax.tree.leaves(readings)]
         words_per_step = sum(shape[-1] for shape in shapes) * (session.replicas or 1)
         rows = rows_that_fit(min(session.every, _MOST_ROWS, steps), words_per_step)
@@ -94,14 +95,10 @@ class Scanner:
             filled, due = link.send_if_due(jax.tree.unflatten(treedef, buffers), filled + 1, due, rows)
             return (carry, buffers, filled, due), y
 
-        # Under grad, JAX moves out of an outer loop all that does not depend on it, even a callback.
-        zero, _ = lax.optimization_barrier((jnp.int32(0), lax.stop_gradient((init, xs))))
         state = init, jax.tree.leaves(buffers), zero, link.steps_until_due(rows, zero)
         (carry, filled_buffers, filled, _), ys = lax.scan(body, state, xs, length, unroll=unroll)
         sent = link.send_rest(jax.tree.unflatten(treedef, filled_buffers), filled, rows)
-        # There it also drops a callback that no result depends on.
-        results: tuple[Carry, Any] = lax.optimization_barrier(((carry, ys), sent))[0]
-        return results
+        return _after(sent, (carry, ys))
 
     def _step(self, f: Body, given: Carry, x: Any) -> tuple[Carry, tuple[Any, Any]]:
         session, carry, readings = self._session, given.whole(), None
@@ -150,6 +147,15 @@ class Scanner:
         layout, row = pack(step.entries, step.label, self._session.selection, replicas, fused=True)
         self._session.timeline.window.book.admit(layout)
         return Reading(jnp.zeros(1, jnp.uint32) if row is None else row, layout)
+
+
+def _after(answer: jax.Array, results: tuple[Carry, Any]) -> tuple[Carry, Any]:
+    """Under grad of an outer loop, JAX drops a callback that no result depends on.
+
+    One barrier for all leaves would give the unused ones cotangents of zero, which can turn into NaN.
+    """
+    tied: tuple[Carry, Any] = jax.tree.map(lambda leaf: lax.optimization_barrier((leaf, answer))[0], results)
+    return tied
 
 
 @contextlib.contextmanager

@@ -64,14 +64,14 @@ class Link:
         self._speaker: int | None = None  # the one device that this process listens to
         self._choosing = threading.Lock()
 
-    def count(self, steps: int) -> None:
+    def count(self, steps: int, after: jax.Array) -> jax.Array:
         """Count steps without rows."""
 
-        def skip() -> int:
+        def skip(_: jax.Array) -> int:
             self._session.timeline.skip(steps)
             return 0
 
-        self._on_each_process(lambda ask: ask(skip))
+        return self._on_each_process(lambda ask, after: ask(skip, after), after)
 
     def steps_until_due(self, rows: int, after: jax.Array) -> jax.Array:
         return self._on_each_process(lambda ask, after: ask(lambda _: self._begin(rows), after), after)

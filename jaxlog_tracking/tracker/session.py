@@ -161,7 +161,6 @@ class Session:
                 self.reporter.output = self.output
                 if self.output.start_label is not None:
                     self.reporter.labels = [self.output.start_label] * (self.replicas or 1)
-        self.reporter.start_clock()
         self._worker.start()
         self._exit_hook.register()
         self._opened = True
@@ -229,7 +228,11 @@ class Session:
     def _close(self, failed: bool, device_timeout: float | None, mirror_timeout: float | None = None) -> None:
         if self._opened and not self._closed:
             self.timeline.closed = True
-            self._drain(device_timeout)
+            try:
+                self._drain(device_timeout)
+            except BaseException:  # After a Ctrl-C in a notebook, training may go on.
+                self.timeline.closed = False
+                raise
             self._worker.stop()
         self._closed, self.accepts_rows = True, False
         if self._sigterm is not None:

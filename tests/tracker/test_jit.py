@@ -186,3 +186,20 @@ def test_a_mutating_method_logs_its_cells(tmp_path):
     assert len(compiled) == 1
     assert net.pop.v.value.tolist() == [4, 40]
     assert_rows_of_four_steps(tmp_path / "run")
+
+
+def test_an_argument_in_host_memory():
+    offloaded = jax.device_put(jnp.ones(2), jnp.ones(2).sharding.with_memory_kind("pinned_host"))
+    with JaxLogTracker() as tracker:
+        tracker.jit(lambda _, x: Log(x))(offloaded, jnp.float32(2))
+    assert rows(tracker) == {1: {"value": 2}}
+
+
+def test_a_leaked_tracer_gets_the_error_of_jax():
+    leaked = []
+    jax.jit(leaked.append)(1.0)
+    with JaxLogTracker() as tracker:
+        step = tracker.jit(lambda x: Log(x + 1))
+        step(1.0)
+        with pytest.raises(jax.errors.UnexpectedTracerError):
+            step(leaked[0])

@@ -10,7 +10,7 @@ from jax.experimental import io_callback
 
 from jaxlog_tracking import Backend, JaxLogError, JaxLogTracker, JaxLogWarning, Log, collect, record
 from jaxlog_tracking.tracker.timeline import Timeline
-from tests.tracker.helpers import compilations, rows
+from tests.tracker.helpers import compilations, rows, run_script
 
 
 def body(carry, x):
@@ -184,17 +184,40 @@ def test_each_device_may_not_run_its_own_loop():
     assert rows(tracker) == {}
 
 
-@pytest.mark.parametrize("every", [2, 100])
-def test_under_grad_of_an_outer_loop_each_step_counts_once(every):
+@pytest.mark.parametrize(("backend", "every"), [("csv", 2), ("csv", 100), ("none", 2)])
+def test_under_grad_of_an_outer_loop_each_step_counts_once(backend, every):
     def inner(x):
         return tracker.scan(lambda x, _: (x * 2, {"n": Log(1, "sum")}), x, length=3)[0]
 
     def outer(x):
         return jax.lax.scan(lambda x, _: (inner(x), None), x, length=3)[0]
 
-    with JaxLogTracker(every=every) as tracker:
-        assert jax.grad(outer)(1.0) == 512
-    assert rows(tracker) == {min(n + every, 9): {"n": min(every, 9 - n)} for n in range(0, 9, every)}
+    with JaxLogTracker(backend, every=every) as tracker:
+        assert (jax.grad(outer)(1.0), tracker.step) == (512, 9)
+    if backend == "csv":
+        assert rows(tracker) == {min(n + every, 9): {"n": min(every, 9 - n)} for n in range(0, 9, every)}
+
+
+def test_an_unused_output_stays_out_of_the_gradient():
+    def total(w):
+        return tracker.scan(lambda w, _: (record("w", w) + 1, jnp.linalg.norm(w)), w, length=3)[0].sum()
+
+    with JaxLogTracker() as tracker:
+        assert jax.grad(total)(jnp.zeros(3)).tolist() == [1, 1, 1]
+
+
+def test_a_ctrl_c_in_the_callback_is_a_keyboard_interrupt():
+    script = """
+        import signal
+        from jaxlog_tracking import JaxLogTracker, Log
+        from jaxlog_tracking.tracker.timeline import Timeline
+        Timeline.add_fetched = lambda *_: signal.default_int_handler(signal.SIGINT, None)
+        try:
+            JaxLogTracker().scan(lambda c, _: (c, Log(1)), 0, length=2)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run_script(script).stdout == "interrupted\n"
 
 
 def test_disable_jit_loses_nothing():

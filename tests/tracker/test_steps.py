@@ -1,5 +1,6 @@
 """Windows, labels, single rows, phases and the selection of keys."""
 
+import signal
 import threading
 import time
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from jaxlog_tracking import JaxLogError, JaxLogTracker, JaxLogWarning, Log, Text, read_run
+from jaxlog_tracking.tracker.worker import Worker
 from tests.tracker.helpers import row_of, rows, table
 
 
@@ -55,13 +57,22 @@ def test_a_flush_in_mid_step_counts_each_value_once_in_labelled_rows():
     assert {step: row["n"] for step, row in rows(tracker).items()} == {100: 11, 200: 100}
 
 
-def test_the_first_rate_is_timed_from_the_first_use():
-    tracker = JaxLogTracker()
+def test_the_first_rate_covers_the_step_before_the_first_call():
+    tracker = JaxLogTracker(every=1)
     time.sleep(0.05)
-    began = time.perf_counter()
     tracker.log({"n": Log(1, "rate")})
     tracker.close()
-    assert tracker.latest["n"] >= 1 / (time.perf_counter() - began)
+    assert tracker.latest["n"] <= 1 / 0.05
+
+
+def test_training_can_go_on_after_an_interrupted_close(monkeypatch):
+    tracker = JaxLogTracker()
+    tracker.log({"x": 1.0})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Worker, "mark", lambda _: signal.default_int_handler(signal.SIGINT, None))
+        tracker.close()
+    tracker.log({"x": 2.0})
+    assert rows(tracker) == {1: {"x": 1}, 2: {"x": 2}}
 
 
 def test_a_transfer_guard_does_not_stop_logging():
