@@ -77,21 +77,20 @@ def list_fetched_per_window(work, step):
     return _loop(work, window)
 
 
-def buffer_update():
+def buffer_update(donate=True):
     def update(buffers, index, values):
-        return {key: buffer.at[index].set(values[key]) for key, buffer in buffers.items()}, (
-            index + 1
-        ) % WINDOW
+        buffers = {key: buffer.at[index].set(values[key]) for key, buffer in buffers.items()}
+        return buffers, (index + 1) % WINDOW
 
-    return jax.jit(update, donate_argnums=(0, 1))
+    return jax.jit(update, donate_argnums=(0, 1) if donate else ())
 
 
 def empty_buffers(keys):
     return jax.device_put(({key: np.zeros(WINDOW, np.float32) for key in keys}, np.int32(0)))
 
 
-def buffer_per_key(work, step):
-    update, held = buffer_update(), list(empty_buffers(work.keys))
+def buffer_per_key(work, step, donate=True):
+    update, held = buffer_update(donate), list(empty_buffers(work.keys))
 
     def window(state):
         for _ in range(WINDOW):
@@ -265,6 +264,7 @@ def everyone(work):
         "float() on each": lambda: float_on_each(work, step),
         "list fetched per window": lambda: list_fetched_per_window(work, step),
         "buffer per key": lambda: buffer_per_key(work, step),
+        "buffer per key, not donated": lambda: buffer_per_key(work, step, donate=False),
         "clu.metrics": lambda: clu_metrics(work),
         "nnx.MultiMetric": lambda: nnx_multimetric(work),
         "jax.debug.callback": lambda: debug_callback(work),

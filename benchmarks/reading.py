@@ -1,6 +1,6 @@
 """How long `read_run` takes beside `pandas.read_csv`, and how its time and memory grow.
 
-Run with: python benchmarks/reading.py
+python -m benchmarks.reading
 """
 
 import argparse
