@@ -9,6 +9,7 @@ import tempfile
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import io_callback
 
 from jaxlog_tracking import JaxLogTracker, Log, record
 
@@ -229,17 +230,20 @@ def tracker_scan(work, every=WINDOW):
     return _tracked(work, tracker, jax.jit(loop, static_argnums=0))
 
 
-def summing_scan(work, every):
+def summing_scan(work, every, calls_host=False):
     """The floor for `tracker_scan`: the values are added up in the carry, and never leave the device."""
 
-    def body(carry, _):
+    def body(carry, index):
         state, values = work.step(carry[0])
+        if calls_host:
+            jax.lax.cond(
+                index % every == 0, lambda: io_callback(lambda: None, None, ordered=True), lambda: None
+            )
         return (state, jax.tree.map(jnp.add, carry[1], values)), None
 
     def loop(windows):
-        return jax.lax.scan(
-            body, (work.init, dict.fromkeys(work.keys, jnp.zeros(()))), length=windows * every
-        )[0]
+        length, sums = windows * every, dict.fromkeys(work.keys, jnp.zeros(()))
+        return jax.lax.scan(body, (work.init, sums), jnp.arange(length) if calls_host else None, length)[0]
 
     compiled = jax.jit(loop, static_argnums=0)
 

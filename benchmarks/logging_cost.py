@@ -158,9 +158,10 @@ def scan(args, results):
     work, every = workloads.tiny(args.size(100)), args.size(1000)
     makers = {
         "summed in the carry": lambda: contestants.summing_scan(work, every),
+        "and an empty host call a window": lambda: contestants.summing_scan(work, every, calls_host=True),
         "tracker.scan": lambda: contestants.tracker_scan(work, every),
     }
-    floor, ours = race(
+    floor, _, ours = race(
         "one compiled loop, windows of 1,000", makers, args.size(50), args.rounds, every
     ).values()
     print(

@@ -35,7 +35,9 @@ def main(argv=None):
             )
     steps, _ = read_run(tracker.dir).series(work.keys[-1])
     assert len(steps) == -(-tracker.step // contestants.WINDOW), "rows are missing"
-    print(verdict("memory at its highest / after the first tenth", max(memory) / memory[0], 1.02))
+    # Against the lowest so far: the memory of compiling may be given back late, and would hide a leak.
+    growth = max(now / min(memory[:index]) for index, now in enumerate(memory) if index)
+    print(verdict("largest growth of memory after the first tenth", growth, 1.02))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import tempfile
 from contextlib import ExitStack
 
 import jax
+import numpy as np
 import optax
 
 from benchmarks.harness import added, interleave, machine, spread, verdict
@@ -27,7 +28,7 @@ STEPS = 10
 
 
 def contestant(tx, tracker, sizes):
-    """A function that runs a round of logged steps, and the number of parameters."""
+    """A function that runs one logged step, and the number of parameters."""
     state, step = training(tx, **sizes)
 
     def logged_step(state):
@@ -38,10 +39,11 @@ def contestant(tx, tracker, sizes):
 
     def run():
         nonlocal state
-        for _ in range(STEPS):
-            state, metrics = compiled(state)
-            tracker.log((state, metrics))
-        tracker.flush()
+        state, metrics = compiled(state)
+        tracker.log((state, metrics))
+        jax.block_until_ready(state)
+        if tracker.step % STEPS == 0:
+            tracker.flush()
 
     run()
     return run, optax.tree.size(state["params"])
@@ -49,7 +51,7 @@ def contestant(tx, tracker, sizes):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in {"width": 256, "depth": 4, "batch": 8, "length": 128, "rounds": 7}.items():
+    for name, default in {"width": 256, "depth": 4, "batch": 8, "length": 128, "rounds": 15}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     sizes = vars(parser.parse_args(argv))
     rounds, contestants = sizes.pop("rounds"), {}
@@ -58,8 +60,10 @@ def main(argv=None):
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             tracker = stack.enter_context(JaxLogTracker(dir=folder, every=STEPS))
             contestants[name], parameters = contestant(wrap(optax.adamw(3e-4)), tracker, sizes)
-        seconds = interleave(contestants, rounds)
+        # Taking turns at each step evens out more noise. Sums over a window then cover `every=10` too.
+        steps = interleave(contestants, rounds * STEPS)
 
+    seconds = {name: np.reshape(own, (rounds, STEPS)).sum(1).tolist() for name, own in steps.items()}
     base = statistics.median(seconds[BASELINE])
     shares = {name: added(times, seconds[BASELINE]) / base for name, times in seconds.items()}
     print(f"{machine()}; {parameters:,} parameters, {sizes['batch'] * sizes['length']} tokens a step")
