@@ -22,8 +22,6 @@ BASE, RETURNED = "no logging", "returned and ignored"
 LIBRARIES = ["clu.metrics", "nnx.MultiMetric"]
 BUFFERS = ["buffer per key", "buffer per key, not donated"]
 RIVALS = ["float() on each", "list fetched per window", "jax.debug.callback", *BUFFERS, *LIBRARIES]
-# These take too long to compile beyond 1,000 keys, where each is already slower than a rival of its kind.
-SLOW_TO_COMPILE = ["nnx.MultiMetric", "buffer per key, not donated"]
 SHARES_AT_100_KEYS = [
     ("tracker.log", ["buffer per key"], RETURNED, 1 / 6),
     ("tracker.log", ["buffer per key, not donated"], RETURNED, 1 / 6),
@@ -73,7 +71,8 @@ def loops(args, results):
     for name in args.workloads:
         for count in args.keys:
             work = {"tiny": workloads.tiny, "transformer": workloads.language_model}[name](count)
-            skip = [*args.skip, *SLOW_TO_COMPILE] if count > 1000 else args.skip
+            # nnx.MultiMetric already takes a minute or two to compile at 1,000 keys.
+            skip = [*args.skip, "nnx.MultiMetric"] if count > 1000 else args.skip
             makers = {key: make for key, make in contestants.everyone(work).items() if key not in skip}
             rounds = args.rounds if count < 1000 else min(args.rounds, 7 if count == 1000 else 3)
             windows = max(1, 1000 // count) if name == "tiny" and not args.quick else 1
