@@ -70,7 +70,8 @@ def share(times, name, rivals, baseline):
 def loops(args, results):
     for name in args.workloads:
         for count in args.keys:
-            work = {"tiny": workloads.tiny, "transformer": workloads.language_model}[name](count)
+            make_work = {"tiny": workloads.tiny, "transformer": workloads.language_model}[name]
+            work = make_work(count, values=workloads.products if count > 1000 else workloads.multiples)
             # nnx.MultiMetric already takes a minute or two to compile at 1,000 keys.
             skip = [*args.skip, "nnx.MultiMetric"] if count > 1000 else args.skip
             makers = {key: make for key, make in contestants.everyone(work).items() if key not in skip}
@@ -147,7 +148,7 @@ def walk(args, results):
         "one dispatch": repeated(lambda: dispatch(*values)),
         "tracker.log": repeated(lambda: tracker.log(state)),
     }
-    times = race("an Equinox state of 2,000 arrays and 20 logs", makers, args.size(4), args.rounds)
+    times = race("an Equinox state of 2,000 arrays and 20 logs", makers, 1, 10 * args.rounds)
     tracker.close()
     flattens = added(times["tracker.log"], times["one dispatch"]) / statistics.median(times["one flatten"])
     print(verdict("(tracker.log - one dispatch) / one flatten", flattens, 1.2))
