@@ -1,11 +1,11 @@
-"""Errors and warnings. Each error is a `JaxLogError` and also the built-in that fits it."""
+"""Errors, warnings, and the helpers that word them. Each error is a `JaxLogError` and also the built-in that fits."""
 
 import difflib
 import importlib
 import operator
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -76,6 +76,37 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence with a leading space that offers the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def listed(names: Iterable[object], most: int = 5, show: Callable[[Any], str] = repr) -> str:
+    """Names for a sentence, without repeats. Those after the first `most` are only counted.
+
+    >>> listed("ab"), listed(range(9), most=2)
+    ("'a' and 'b'", '0, 1 and 7 more')
+    """
+    unique = list(dict.fromkeys(names))
+    shown = [*map(show, unique[:most]), *([f"{len(unique) - most} more"] if len(unique) > most else [])]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+class Once:
+    """Tells the user of a thing only the first time that it happens. It is safe on any thread.
+
+    >>> once = Once(print)
+    >>> once("The disk is full."), once("The disk is still full.", topic="The disk is full.")
+    The disk is full.
+    (None, None)
+    """
+
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        self._notify = notify
+        self._topics: dict[Hashable, object] = {}
+
+    def __call__(self, message: str, topic: Hashable = None) -> None:
+        """Pass the message on, unless one on its topic came before. By default the topic is the message itself."""
+        # `setdefault` is atomic, so of two threads only one finds its own token there.
+        if self._topics.setdefault(message if topic is None else topic, token := object()) is token:
+            self._notify(message)
 
 
 def check_count(what: str, value: Any, least: int) -> int:

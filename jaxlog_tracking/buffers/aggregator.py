@@ -12,6 +12,7 @@ from jaxlog_tracking.buffers.fold import Totals
 from jaxlog_tracking.buffers.select import Chosen, Selection, check_real, shape_of
 from jaxlog_tracking.buffers.tape import Tape, Window
 from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogValueError, check_count
+from jaxlog_tracking.replicas import NO_REPLICAS
 from jaxlog_tracking.tree.boundary import check_not_traced
 from jaxlog_tracking.tree.log import PyTree
 from jaxlog_tracking.tree.walk import Site
@@ -34,8 +35,8 @@ class MetricAggregator:
         self._count = 0
         self._treedef: PyTreeDef = jax.tree.structure(None)
         self._window = Window(Selection(), {})
-        self._packer = TreePacker(_every_leaf, Selection(), ())
-        self._totals = Totals(None)
+        self._packer = TreePacker(_every_leaf, Selection(), NO_REPLICAS)
+        self._totals = Totals()
         self._full: list[Tape] = []
 
     def update(self, tree_of_scalars: PyTree) -> None:
@@ -73,7 +74,7 @@ class MetricAggregator:
             raise JaxLogRuntimeError("The aggregator is empty. Call update(tree) before pop().")
         while self._full or self._window.tapes:
             self._hand_over()
-        totals, self._totals, self._count = self._totals, Totals(None), 0
+        totals, self._totals, self._count = self._totals, Totals(), 0
         for _, _, error in totals.failures:
             raise error
         [values] = totals.values(seconds=1)

@@ -19,7 +19,6 @@ from jaxlog_tracking.buffers.pack import Layout, Words, pack
 from jaxlog_tracking.buffers.select import (
     Chosen,
     HostNumber,
-    ReplicaShape,
     Selection,
     check_real,
     check_site_count,
@@ -37,6 +36,7 @@ from jaxlog_tracking.buffers.tape import (
     replicated_beside,
 )
 from jaxlog_tracking.errors import JaxLogRuntimeError
+from jaxlog_tracking.replicas import Replicas
 from jaxlog_tracking.tree.boundary import Retrace, picker
 from jaxlog_tracking.tree.keys import KeyClaims
 from jaxlog_tracking.tree.log import PyTree
@@ -63,7 +63,7 @@ class TreePacker:
     """Pushes the values that `choose(tree, leaves)` picks from each tree onto a window's tapes."""
 
     def __init__(
-        self, choose: Callable[[Any, Sequence[Any]], Chosen], selection: Selection, replicas: ReplicaShape
+        self, choose: Callable[[Any, Sequence[Any]], Chosen], selection: Selection, replicas: Replicas
     ) -> None:
         self._choose, self._selection, self._replicas = choose, selection, replicas
         self._structures: dict[tuple[bool, PyTreeDef], _Structure] = {}
@@ -154,7 +154,7 @@ class _Route:
         chosen: Chosen,
         example: Sequence[object],
         selection: Selection,
-        replicas: ReplicaShape,
+        replicas: Replicas,
         capacity: int,
     ) -> None:
         self._selection, self._replicas = selection, replicas
@@ -217,7 +217,7 @@ class _PackFunction:
         label: Site | None,
         example: Sequence[object],
         selection: Selection,
-        replicas: ReplicaShape,
+        replicas: Replicas,
         capacity: int,
     ) -> None:
         self.sites, self.label = sites, label

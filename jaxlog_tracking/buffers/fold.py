@@ -20,6 +20,7 @@ from jaxlog_tracking.reducers.base import Fields, Partial, Reducer, collapse, me
 from jaxlog_tracking.reducers.moments import Mean
 from jaxlog_tracking.reducers.numerics import Array, from_words
 from jaxlog_tracking.reducers.quantiles import EXACT_STEPS, Quantile
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.rows import Value
 from jaxlog_tracking.tree.boundary import picker
 from jaxlog_tracking.tree.keys import column_key, join
@@ -213,9 +214,11 @@ class Totals:
         stamps: The latest stamps of the groups that have them. They carry on into the next window.
     """
 
-    def __init__(self, replicas: int | None, stamps: dict[tuple[str, ...], Array] | None = None) -> None:
+    def __init__(
+        self, replicas: Replicas = NO_REPLICAS, stamps: dict[tuple[str, ...], Array] | None = None
+    ) -> None:
         self.stamps = {} if stamps is None else stamps
-        self._replicas = replicas or 1
+        self._replicas = replicas.size
         self._groups: dict[tuple[Reducer, tuple[str, ...]], _State] = {}
         self._label_serial = 0
         self.labels: list[int] | None = None

@@ -16,6 +16,7 @@ from jaxlog_tracking.buffers.fold import FetchedCalls, Totals
 from jaxlog_tracking.buffers.pack import KeyGroup, Layout
 from jaxlog_tracking.reducers.histogram import Counting
 from jaxlog_tracking.reducers.quantiles import Quantile
+from jaxlog_tracking.replicas import Replicas
 
 # What a key was in one step, in an order that lets the worst of several calls win.
 ABSENT, FINITE, NONFINITE = range(3)
@@ -51,8 +52,8 @@ class ScalarKeys:
 class History:
     """The calls of the latest steps."""
 
-    def __init__(self, replicas: int | None) -> None:
-        self._replicas = replicas or 1
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
         self._calls: list[FetchedCalls] = []
         self._bytes = 0
 
@@ -101,7 +102,7 @@ class History:
 
         def series_of(key: str) -> Series:
             if key not in found:
-                shape = len(steps), self._replicas
+                shape = len(steps), self._replicas.size
                 found[key] = Series(np.zeros(shape), np.zeros(shape, bool))
             return found[key]
 
@@ -136,12 +137,14 @@ class History:
         """All keys, and for each `ABSENT`, `FINITE` or `NONFINITE`, with the axes (step, replica, key)."""
         keys = self.order_in(steps)
         columns = {key: at for at, key in enumerate(keys)}
-        states = np.zeros((len(steps), self._replicas, len(keys)), np.int8)
+        states = np.zeros((len(steps), self._replicas.size, len(keys)), np.int8)
         for calls in self._within(steps[0], steps[-1]):
             own, starts = np.unique(np.array(calls.steps) - steps.start, return_index=True)
             for group in calls.layout.groups:
                 peak = calls.peaks(group)
                 worst = np.maximum.reduceat((peak != 0).astype(np.int8) + ~np.isfinite(peak), starts)
-                cells = np.ix_(own, np.arange(self._replicas), np.array([columns[key] for key in group.keys]))
+                cells = np.ix_(
+                    own, np.arange(self._replicas.size), np.array([columns[key] for key in group.keys])
+                )
                 states[cells] = np.maximum(states[cells], worst)
         return keys, states

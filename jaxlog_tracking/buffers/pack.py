@@ -20,7 +20,6 @@ from jaxlog_tracking.buffers.select import (
     HostArray,
     HostNumber,
     Marked,
-    ReplicaShape,
     Selection,
     as_jax_array,
     check_key_count,
@@ -31,13 +30,13 @@ from jaxlog_tracking.buffers.select import (
     host_array,
     marked_values,
     shape_of,
-    shown_replicas,
 )
 from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError
 from jaxlog_tracking.order import Turn, in_computed_order
 from jaxlog_tracking.reducers.base import Partial, Reducer, collapse, measure, measure_on_host
 from jaxlog_tracking.reducers.moments import Last
 from jaxlog_tracking.reducers.numerics import Array, is_float, to_words, widened, with_automatic_sharding
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tree.keys import ROOT_KEY, KeyClaims, column_key, storable
 from jaxlog_tracking.tree.log import LogBundle, PyTree, WordsOfKeys, as_reduce, reducers_in
 from jaxlog_tracking.tree.walk import flatten, survey
@@ -122,7 +121,7 @@ def pack(
     values: Sequence[Marked],
     label: Marked | None,
     selection: Selection,
-    replicas: ReplicaShape = (),
+    replicas: Replicas = NO_REPLICAS,
     fused: bool = False,
 ) -> Words:
     """Pack the values and the step label. `fused` says that they are computed in the same program."""
@@ -449,7 +448,7 @@ def _joined(groups: list[KeyGroup]) -> KeyGroup:
 
 
 def _for_each_replica(
-    fn: Callable[[list[Marked]], Words], values: Sequence[Marked], replicas: ReplicaShape
+    fn: Callable[[list[Marked]], Words], values: Sequence[Marked], replicas: Replicas
 ) -> Words:
     """`fn` of one replica's values, vectorised over the replicas."""
     operands = [(*_with_replica_axis(marked, replicas), marked.stamp) for marked in values]
@@ -460,15 +459,15 @@ def _for_each_replica(
         traced = jax.tree.unflatten(treedef, [mapped.get(index, leaf) for index, leaf in enumerate(leaves)])
         return fn(_with_operands(values, traced))
 
-    return jax.vmap(one, axis_size=math.prod(replicas))(mapped)
+    return jax.vmap(one, axis_size=replicas.size)(mapped)
 
 
-def _with_replica_axis(marked: Marked, replicas: ReplicaShape) -> tuple[Any, Any]:
+def _with_replica_axis(marked: Marked, replicas: Replicas) -> tuple[Any, Any]:
     """The value and the weight, each either one number for all replicas, or with one axis for them."""
 
     def flat(x: Any) -> Any:
         is_nested = len(replicas) > 1 and shape_of(x)
-        return x.reshape(math.prod(replicas), *x.shape[len(replicas) :]) if is_nested else x
+        return x.reshape(replicas.size, *x.shape[len(replicas) :]) if is_nested else x
 
     value, weight = marked.value, marked.weight
     if isinstance(value, dict):
@@ -493,11 +492,10 @@ def _with_replica_axis(marked: Marked, replicas: ReplicaShape) -> tuple[Any, Any
     return operand(flat(value)), operand(flat(weight))
 
 
-def _check_axes(subject: str, shape: tuple[int, ...], replicas: ReplicaShape) -> None:
+def _check_axes(subject: str, shape: tuple[int, ...], replicas: Replicas) -> None:
     if shape[: len(replicas)] != replicas:
-        shown, axes = shown_replicas(replicas), "leading axes" if replicas[1:] else "a leading axis"
         raise JaxLogValueError(
-            f"With replicas={shown}, {subject} needs {axes} of {shown}, and has shape {shape}. "
+            f"With replicas={replicas}, {subject} needs {replicas.axes_needed}, and has shape {shape}. "
             "Compute it under the vmap over the replicas, or use jnp.broadcast_to."
         )
 

@@ -20,6 +20,7 @@ from jaxlog_tracking.media import Media
 from jaxlog_tracking.order import UNKNOWN_TURN, Turn
 from jaxlog_tracking.reducers.base import Reducer
 from jaxlog_tracking.reducers.numerics import Array, in_device_memory
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.rows import as_globs, matches
 from jaxlog_tracking.tree.keys import ROOT_KEY, KeyClaims, column_key, join, split_axis
 from jaxlog_tracking.tree.log import PyTree, Reduce, reducers_in
@@ -28,8 +29,6 @@ from jaxlog_tracking.tree.walk import Site, Survey, flatten, survey
 MAX_KEYS = 20_000
 
 Patterns: TypeAlias = str | Iterable[str] | None
-# The sizes of the leading axes that index replicas; empty if there are none. From the words on, they are one axis.
-ReplicaShape: TypeAlias = tuple[int, ...]
 
 
 def check_key_count(count: int, latest: str) -> None:
@@ -251,7 +250,7 @@ def host_can_reduce(reduce: Reduce) -> bool:
     return all(reducer.batched for reducer in reducers_in(reduce))
 
 
-def marked_at(site: Site, leaves: Sequence[object], replicas: ReplicaShape = ()) -> Marked:
+def marked_at(site: Site, leaves: Sequence[object], replicas: Replicas = NO_REPLICAS) -> Marked:
     """While tracing: the value at a site."""
     if (partial := site.partial_in(leaves, len(replicas))) is not None:
         states = {partial.reducer.state.name: partial}
@@ -274,7 +273,9 @@ def marked_at(site: Site, leaves: Sequence[object], replicas: ReplicaShape = ())
     )
 
 
-def marked_values(sites: Sequence[Site], leaves: Sequence[Any], replicas: ReplicaShape = ()) -> list[Marked]:
+def marked_values(
+    sites: Sequence[Site], leaves: Sequence[Any], replicas: Replicas = NO_REPLICAS
+) -> list[Marked]:
     """While tracing: the values at the sites. Those that share an array stay together, which compiles far faster."""
     values = []
     for _, group in itertools.groupby(
@@ -289,11 +290,6 @@ def marked_values(sites: Sequence[Site], leaves: Sequence[Any], replicas: Replic
         has_stamp = all(isinstance(x, jax.Array) for x in (stamp, leaves[first.positions.start]))
         values.append(replace(whole, parts=parts, stamp=stamp if has_stamp else None))
     return values
-
-
-def shown_replicas(replicas: ReplicaShape) -> int | ReplicaShape:
-    """For messages: the shape as the user gave it."""
-    return replicas[0] if len(replicas) == 1 else replicas
 
 
 def label_at(site: Site | None, leaves: Sequence[object]) -> Marked | None:

@@ -11,12 +11,13 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeGuard
 
 from jaxlog_tracking.errors import JaxLogError, JaxLogTypeError, JaxLogValueError, RunExistsError, check_count
+from jaxlog_tracking.replicas import Replicas
 from jaxlog_tracking.rows import SPEED_KEY
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.config import Config, describe_changes, merge_config, snapshot_config
@@ -58,8 +59,6 @@ class FolderSetup:
     Attributes:
         dir: The run folder, or the folder that holds one for each replica.
         url: The URL of which `dir` is the local copy, if any.
-        replicas: The number of replicas, in all.
-        replica_shape: Their number for each `vmap`; empty if there are none.
         skipped_url: A URL that offline CSV mode leaves alone, without its credentials.
     """
 
@@ -73,7 +72,7 @@ class FolderSetup:
         resume: bool,
         start_step: int | None,
         overwrite: bool,
-        replicas: int | Sequence[int] | None,
+        replicas: Replicas,
         step_key: str | None = None,
     ) -> None:
         for what, text in (("name", name), ("project", project)):
@@ -91,17 +90,11 @@ class FolderSetup:
         self.dir = _local_copy_of(place, is_offline) if isinstance(place, str) else place
         self._leaf = without_login(place).rpartition("/")[2] if isinstance(place, str) else place.name
         self.start_step = None if start_step is None else check_count("start_step", start_step, 0)
-        sizes = (
-            ()
-            if replicas is None
-            else replicas
-            if isinstance(replicas, tuple | list) and replicas
-            else [replicas]
-        )
-        self.replica_shape = tuple(check_count("replicas", size, 1) for size in sizes)
-        self.replicas = math.prod(self.replica_shape) if sizes else None
+        self.replicas = replicas
         self.name, self.project, self.resume, self.overwrite = name, project, resume, overwrite
-        self._folders = [fmt.replica_dir(self.dir, i) for i in range(self.replicas or 0)] or [self.dir]
+        self._folders = (
+            [fmt.replica_dir(self.dir, i) for i in range(replicas.size)] if replicas else [self.dir]
+        )
         self._configs, self._step_key = self.snapshot(config), step_key
 
     def at(self, dir: Path) -> Self:
@@ -190,7 +183,7 @@ class FolderSetup:
     def _new_manifest(self, index: int) -> fmt.Manifest:
         name = self.name or self._leaf
         manifest = fmt.Manifest(name=name, project=self.project, config=self._configs[index] or {})
-        if self.replicas is not None:
+        if self.replicas:
             manifest.name, manifest.group, manifest.replica = f"{name}-{index}", name, index
         return manifest
 
@@ -199,10 +192,10 @@ class FolderSetup:
 
     def snapshot(self, config: object) -> list[Config | None]:
         """Each replica's config, from one for all or a list of them."""
-        if self.replicas is None or type(config) not in (list, tuple):
+        if not self.replicas or type(config) not in (list, tuple):
             return [None if config is None else snapshot_config(config)] * len(self._folders)
         assert isinstance(config, list | tuple)
-        if len(config) != self.replicas:
+        if len(config) != self.replicas.size:
             raise JaxLogValueError(
                 f"config is a list of {len(config)}, and replicas={self.replicas}. Pass one config for each "
                 "replica, or a single one for all."

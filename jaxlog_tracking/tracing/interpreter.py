@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from jaxlog_tracking.errors import JaxLogRuntimeError
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.hooks import (
     AnyJaxpr,
     Params,
@@ -257,7 +258,7 @@ def with_partials(jaxpr: AnyJaxpr) -> Rewritten:
 
 
 def run_collecting(
-    fn: Callable[..., Any], *args: Any, replicas: tuple[int, ...]
+    fn: Callable[..., Any], *args: Any, replicas: Replicas = NO_REPLICAS
 ) -> tuple[Any, list[Recorded]]:
     """`fn(*args)` and its records, whose positions count the leaves of `args`.
 

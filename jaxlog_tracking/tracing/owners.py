@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.extend import core
 
-from jaxlog_tracking.buffers.select import Marked, shown_replicas
+from jaxlog_tracking.buffers.select import Marked
 from jaxlog_tracking.errors import JaxLogValueError, JaxLogWarning
 from jaxlog_tracking.tracing.hooks import AnyJaxpr, opened, scan_layout
 from jaxlog_tracking.tracing.primitives import Owner, Recorded
@@ -307,9 +307,8 @@ def _check(key: str, first: _Keyed, keyed: _Keyed) -> None:
 def check_replicas(key: str, record: Recorded) -> None:
     replicas, site = record.spec.replicas, record.spec.site
     if record.replica_axes < len(replicas):
-        shown, axes = shown_replicas(replicas), "leading axes" if replicas[1:] else "a leading axis"
         raise JaxLogValueError(
-            f"With replicas={shown}, {key!r} needs {axes} of {shown}. Put {site} under "
+            f"With replicas={replicas}, {key!r} needs {replicas.axes_needed}. Put {site} under "
             "the vmap over the replicas, and make that the outermost vmap."
         )
 

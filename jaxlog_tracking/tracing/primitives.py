@@ -24,6 +24,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, JaxLogTypeError, JaxLogWarning
 from jaxlog_tracking.reducers.base import Partial, collapse, measure, merge
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.hooks import debug_effect, varying_axes
 from jaxlog_tracking.tree.log import PyTree, Reduce, reducers_in
 
@@ -31,7 +32,7 @@ from jaxlog_tracking.tree.log import PyTree, Reduce, reducers_in
 class Collector(NamedTuple):
     """The `collect`, `tracker.jit` or `tracker.scan` that is tracing the current code."""
 
-    replicas: tuple[int, ...] = ()
+    replicas: Replicas = NO_REPLICAS
     # For `record_grad`, whose backward pass may be started after the `with` blocks have ended.
     scopes: tuple[str, ...] = ()
     # Set by `probe` where a trace may close over another module's arrays, so that no later call reuses it.
@@ -184,7 +185,9 @@ class RecordSpec:
     split: int | None = None
     owner: Owner | None = None
     scopes: tuple[str, ...] = ()
-    replicas: tuple[int, ...] = ()  # the sizes of the outermost `vmap`s, if their lanes are runs of their own
+    replicas: Replicas = (
+        NO_REPLICAS  # the sizes of the outermost `vmap`s, if their lanes are runs of their own
+    )
     vmaps: int = 0  # how many leading axes of a raw value are lanes
     is_gradient: bool = False
     backward: bool = False  # it runs in a backward pass

@@ -16,6 +16,7 @@ from jaxlog_tracking.errors import JaxLogError, JaxLogTypeError
 from jaxlog_tracking.order import likely_place
 from jaxlog_tracking.reducers.base import Partial, measure
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.activations import Finished, activation_values
 from jaxlog_tracking.tracing.in_place import run_on_copies
 from jaxlog_tracking.tracing.interpreter import run_collecting
@@ -185,7 +186,7 @@ def collect_marked(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     wanted: Callable[[str], bool] | None = None,
-    replicas: tuple[int, ...] = (),
+    replicas: Replicas = NO_REPLICAS,
 ) -> tuple[Any, list[Marked]]:
     """`fn`'s result, and a marked value for each key that it recorded and that is `wanted`.
 

@@ -25,8 +25,9 @@ from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
 from jaxlog_tracking.buffers.pack import Layout, Words
-from jaxlog_tracking.buffers.select import ReplicaShape, Selection, shown_replicas
+from jaxlog_tracking.buffers.select import Selection
 from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, JaxLogValueError, JaxLogWarning, warn
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.hooks import caller_of_callback
 from jaxlog_tracking.tracker.lifecycle import BY_NUMBER, Lifecycle
 
@@ -39,7 +40,7 @@ class Settings(NamedTuple):
     selection: Selection
     step_key: str | None
     every: int
-    replicas: ReplicaShape
+    replicas: Replicas
     aggregates: bool
     raises: bool
     distributed: bool
@@ -58,7 +59,7 @@ class Address(NamedTuple):
             options.selection,
             options.step_key,
             options.every,
-            options.replica_shape,
+            options.replicas,
             lifecycle.steps.aggregates,
             raises,
             lifecycle.row_maker.distributed,
@@ -92,22 +93,22 @@ class Outgoing:
 Either: TypeAlias = tuple[Outgoing, Outgoing]
 
 
-def either_way(call: str, pack: Callable[[ReplicaShape], Words], replicas: ReplicaShape) -> Either:
+def either_way(call: str, pack: Callable[[Replicas], Words], replicas: Replicas) -> Either:
     """Which of the two applies is not known yet: `vmap` may be applied to the traced code later."""
 
-    def packed(replicas: ReplicaShape) -> Outgoing:
+    def packed(replicas: Replicas) -> Outgoing:
         layout, words = pack(replicas)
         return Outgoing(jnp.zeros(1, jnp.uint32) if words is None else words, layout)
 
-    def attempt(replicas: ReplicaShape) -> Outgoing:
+    def attempt(replicas: Replicas) -> Outgoing:
         try:
             return packed(replicas)
         except JaxLogError as error:
             return Outgoing.refusal(error)
 
     if replicas:
-        return attempt(replicas), attempt(())
-    return packed(()), Outgoing.refusal(
+        return attempt(replicas), attempt(NO_REPLICAS)
+    return packed(NO_REPLICAS), Outgoing.refusal(
         JaxLogValueError(
             f"{call} is running under vmap. To log each index as a run of its own, make the tracker with "
             "replicas=N, the size of the mapped axis."
@@ -168,13 +169,12 @@ class Channel:
         With `may_stop`, nothing is sent after an answer of 1.
         """
         replicas = self._address.settings.replicas
-        shown = shown_replicas(replicas)
 
         def unpack(layout: Layout, lifecycle: Lifecycle, chunk: jax.Array) -> bool:
             # Only NumPy from here on: a JAX operation in a callback can hang. And a loop reuses its buffer.
             words = np.asarray(chunk)
             words = words.reshape(len(words), -1, words.shape[-1])[..., : layout.width].swapaxes(0, 1)
-            shape = lifecycle.options.replicas or 1, *words.shape[1:]
+            shape = lifecycle.options.replicas.size, *words.shape[1:]
             return receive(lifecycle, layout, np.array(np.broadcast_to(words, shape)))
 
         # Left to itself, vmap refuses an ordered callback, or makes one for each replica.
@@ -183,7 +183,7 @@ class Channel:
             def send(outgoing: Either, after: jax.Array, number: Any) -> Any:
                 chosen = outgoing[bool(vmaps)]
                 if 0 < vmaps < len(replicas):
-                    message = f"With replicas={shown}, {self._call} needs a vmap around it for each axis."
+                    message = f"With replicas={replicas}, {self._call} needs a vmap around it for each axis."
                     chosen = Outgoing.refusal(JaxLogValueError(message))
                 if chosen.layout is None:
                     return _refuse_p.bind(self._ask(lambda _: False, after, number), error=chosen.error)
@@ -202,12 +202,12 @@ class Channel:
                     raise JaxLogValueError("A tracker cannot be mapped over. Give it in_axes=None.")
                 if vmaps == len(replicas):
                     raise JaxLogValueError(
-                        f"{self._call} is under more vmaps than replicas={shown} has axes. Give a size for each, "
+                        f"{self._call} is under more vmaps than replicas={replicas} has axes. Give a size for each, "
                         "outermost first, as in replicas=(3, 4)."
                     )
                 if size != replicas[-1 - vmaps]:
                     raise JaxLogValueError(
-                        f"{self._call} is under a vmap of size {size}, and replicas={shown}."
+                        f"{self._call} is under a vmap of size {size}, and replicas={replicas}."
                     )
                 assert chosen.words is not None
                 words = chosen.words if batched[0][1].words else lax.broadcast(chosen.words, (size,))

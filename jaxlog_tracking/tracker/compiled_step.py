@@ -20,7 +20,6 @@ import numpy as np
 from jaxlog_tracking.buffers.pack import Layout, Words, WriteLayout, pack
 from jaxlog_tracking.buffers.select import (
     Marked,
-    ReplicaShape,
     Selection,
     check_site_count,
     choose_for_write,
@@ -36,6 +35,7 @@ from jaxlog_tracking.media import Media
 from jaxlog_tracking.reducers import REDUCERS
 from jaxlog_tracking.reducers.base import measure
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.primitives import current_collector, is_collecting
 from jaxlog_tracking.tracing.record import WRITE_MARK, collect_marked, record
 from jaxlog_tracking.tracker.channel import Address, Channel, either_way
@@ -93,7 +93,7 @@ class StepValues:
         self.found_any = False  # also counts what the selection leaves out
 
     def run(
-        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], replicas: ReplicaShape
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], replicas: Replicas
     ) -> Any:
         """`fn`'s result, after taking its records."""
         result, records = collect_marked(fn, tuple(args), kwargs, self._wanted, replicas)
@@ -129,7 +129,7 @@ class StepValues:
         self.found_any |= found.has_log
         self.label = self.label or label_at(find_label(found, self.step_key, self.selection), leaves)
 
-    def pack(self, replicas: ReplicaShape) -> Words:
+    def pack(self, replicas: Replicas) -> Words:
         words = pack(self.values, self.label, self.selection, replicas, fused=True)
         return _with_writes(words, self._written, self._write_selection, replicas) if self._written else words
 
@@ -157,8 +157,8 @@ def write_in_compiled_code(address: Address, tree: PyTree, step: object, replica
             _record_write(address, tree, step, replica)
         return
 
-    def pack_write(replicas: ReplicaShape) -> Words:
-        replicas = replicas if replica is None else ()
+    def pack_write(replicas: Replicas) -> Words:
+        replicas = replicas if replica is None else NO_REPLICAS
         label = None if step is None else Marked("step", "step", step, shared=True)
         return pack(marked_values(sites, leaves, replicas), label, settings.selection, replicas, fused=True)
 
@@ -181,8 +181,10 @@ def _record_write(address: Address, tree: PyTree, step: object, replica: int | N
     # In a step with replicas, a write is either under their vmap, or outside it with values that have their axes.
     replicas = current_collector().replicas
     shapes = [shape_of(leaves[site.needs()[0]])[: len(replicas)] for site in bare or sites]
-    axes = replicas if replica is not None or replicas in shapes else ()
-    marked_values(bare, leaves, axes if replica is None else ())  # It refuses an array outside a `Log`.
+    axes = replicas if replica is not None or replicas in shapes else NO_REPLICAS
+    marked_values(
+        bare, leaves, axes if replica is None else NO_REPLICAS
+    )  # It refuses an array outside a `Log`.
 
     def for_each_replica(x: Any) -> Any:
         lacks_axes = replica is not None or not shape_of(x)
@@ -199,9 +201,7 @@ def _record_write(address: Address, tree: PyTree, step: object, replica: int | N
         record(name("step"), for_each_replica(step), "max")
 
 
-def _with_writes(
-    words: Words, records: Sequence[Marked], selection: Selection, replicas: ReplicaShape
-) -> Words:
+def _with_writes(words: Words, records: Sequence[Marked], selection: Selection, replicas: Replicas) -> Words:
     """The step's words, followed by those of each write."""
     writes: dict[tuple[int, str, str], dict[str, list[Marked]]] = defaultdict(lambda: defaultdict(list))
     for marked in records:
@@ -223,7 +223,7 @@ def _with_writes(
     return Words(layout, jnp.concatenate(arrays, -1) if arrays else None)
 
 
-def _stamp(replicas: ReplicaShape, recorded: Any) -> jax.Array:
+def _stamp(replicas: Replicas, recorded: Any) -> jax.Array:
     """From the record of the tracker's number: how often the write ran, and that number."""
     partial = (
         recorded["max"]

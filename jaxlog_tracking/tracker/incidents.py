@@ -65,7 +65,7 @@ class NonFiniteAlarm:
     def see_relapse(self, key: str, replica: int, step: int, last_step: int) -> None:
         """A key that had been bad before and recovered has gone bad for longer."""
         if self._options.on_nonfinite == "warn":
-            whose = "" if self._options.replicas is None else f" of replica {replica}"
+            whose = "" if not self._options.replicas else f" of replica {replica}"
             self._relapses[key, replica] = (
                 f"NaN or infinity came back at step {step}, first in {key!r}{whose}, and this time it has "
                 f"stayed, at least until step {last_step}."
@@ -100,7 +100,7 @@ class NonFiniteAlarm:
             sorted({replica for _, replica in first}),
         )
         message = f"The first NaN or infinity came at step {step}, in {_listed(keys, 'keys')}"
-        has_replicas = self._options.replicas is not None
+        has_replicas = bool(self._options.replicas)
         if has_replicas:
             message += f" of {_replicas(replicas)}"
         if later := len({key for key, _ in moments}) - len(keys):
@@ -231,7 +231,7 @@ class IncidentFinder:
         self._history = History(options.replicas)
         self._watched = ScalarKeys(lambda key: matches(key, options.spikes))
         self._all = ScalarKeys(lambda key: True)
-        self._spike_finders: dict[str, SpikeFinder] = defaultdict(lambda: SpikeFinder(options.replicas or 1))
+        self._spike_finders: dict[str, SpikeFinder] = defaultdict(lambda: SpikeFinder(options.replicas.size))
         self._last_spikes: dict[int, _Burst] = defaultdict(lambda: _Burst(-math.inf, -math.inf, 0))
         self._outbreaks: dict[int, _Outbreaks] = defaultdict(_Outbreaks)
         self._unfinished: list[_Unfinished] = []
@@ -383,7 +383,7 @@ class IncidentFinder:
         around = StepValues(np.array(steps, np.int64), tuple(keys), values, present)
         if found.saved is not None:
             return replace(found.saved, _around=around)
-        replica = None if self._replicas is None else found.replica
+        replica = None if not self._replicas else found.replica
         if isinstance(found.cause, _Outbreak):
             return Incident("nonfinite", found.step, replica, found.cause.keys[0], found.cause.keys, around)
         so_far = around.up_to(found.step)

@@ -235,14 +235,14 @@ class _CompiledStep:
             return Words(Layout(), None), self._outputs(result, (written, changes))
         options = self._lifecycle.options
         step = StepValues(self._selection, options.step_key)
-        (result, written, cell_logs), changes, changed = step.run(run, args, kwargs, options.replica_shape)
+        (result, written, cell_logs), changes, changed = step.run(run, args, kwargs, options.replicas)
         step.add_logs(result)
         step.add_logs(cell_logs)
         for each in changed:
             step.add_logs(each, only_new=True)
         if not step.found_any:
             self._lifecycle.notify(nothing_to_log("tracker.jit", self._fn))
-        return step.pack(options.replica_shape), self._outputs(result, (written, changes))
+        return step.pack(options.replicas), self._outputs(result, (written, changes))
 
     def _outputs(self, result: PyTree, side_effects: PyTree) -> tuple["_ResultShape", PyTree, PyTree]:
         parts = partition(result).structured() if self._keeps_structure else partition(result)

@@ -98,7 +98,7 @@ class Lifecycle:
             self._alarm,
             self.incidents,
             self._write_rows,
-            RunningTotals(options.replicas or 1, self._stored_totals),
+            RunningTotals(options.replicas.size, self._stored_totals),
             self.notify,
         )
         self.steps = Steps(options, self._worker, self.row_maker, aggregates=self._backends is not None)

@@ -29,7 +29,7 @@ class Options:
     monitor: bool
 
     def __post_init__(self) -> None:
-        self.replicas, self.replica_shape = self.folder.replicas, self.folder.replica_shape
+        self.replicas = self.folder.replicas
         self.every = check_count("every", self.every, 1)
         if self.total_steps is not None:
             self.total_steps = check_count("total_steps", self.total_steps, 0)

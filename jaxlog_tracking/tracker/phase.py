@@ -60,7 +60,7 @@ class OpenPhase:
         self.labelled = False  # whether a call in it had `step=`
         self.handle = Phase()
         self.timers = Timers()
-        self.run_steps, self._row_maker, self._replicas = steps, row_maker, options.replica_shape
+        self.run_steps, self._row_maker, self._replicas = steps, row_maker, options.replicas
         self.thread: int | None = threading.get_ident()  # `None` once the block has ended
         self._totals = Totals(options.replicas)
         self._steps = 0  # It counts its calls, so that "last" knows the latest.

@@ -6,7 +6,6 @@ do: the host has each step's words, and cuts them into windows itself.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +16,9 @@ import numpy as np
 from jax import lax
 
 from jaxlog_tracking.buffers.pack import Layout, Words
-from jaxlog_tracking.buffers.select import ReplicaShape, shown_replicas
 from jaxlog_tracking.buffers.tape import calls_that_fit
 from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, JaxLogTypeError, JaxLogValueError
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.primitives import no_collector
 from jaxlog_tracking.tracker.channel import Address, Channel, Either, InterruptRelay, either_way
 from jaxlog_tracking.tracker.compiled_step import (
@@ -110,7 +109,7 @@ class Scanner:
         if not settings.aggregates:
             carry, (ys, _) = lax.scan(step, init, xs, length, unroll=unroll)
             return _after(channel.ask(functools.partial(_count, steps), zero), (carry, ys))
-        words_per_step = sum(x.shape[-1] for x in jax.tree.leaves(outgoing)) * math.prod(settings.replicas)
+        words_per_step = sum(x.shape[-1] for x in jax.tree.leaves(outgoing)) * settings.replicas.size
         size = _chunk_size(steps, calls_that_fit(min(settings.every, _MOST_STEPS, steps), words_per_step))
         chunks, rest = divmod(steps, size)
 
@@ -135,7 +134,7 @@ class Scanner:
         with step_of("tracker.scan", self._address):
             if settings.aggregates:
                 step = StepValues(settings.selection, settings.step_key)
-                carry, y = _pair(step.run(f, (carry, x), {}, replicas=()))
+                carry, y = _pair(step.run(f, (carry, x), {}, replicas=NO_REPLICAS))
                 step.add_logs(carry)
                 step.add_logs(y)
                 if not step.found_any:
@@ -146,10 +145,10 @@ class Scanner:
                     carry, y = _pair(f(carry, x))
         return _next_carry(given, carry), (prune_logs(y)[0], outgoing)
 
-    def _pack(self, step: StepValues, replicas: ReplicaShape) -> Words:
+    def _pack(self, step: StepValues, replicas: Replicas) -> Words:
         if replicas and step.has_records:
             raise JaxLogValueError(
-                f"With replicas={shown_replicas(replicas)}, the records and writes in tracker.scan need the vmap over "
+                f"With replicas={replicas}, the records and writes in tracker.scan need the vmap over "
                 "the replicas to be around tracker.scan. Or return them: jax.vmap(collect(step)) gives logs with "
                 "that axis."
             )

@@ -117,7 +117,7 @@ class Steps:
         """Make a row of the one call in `window`. For one `replica`, its values have no axis of replicas."""
 
         def make_row(tapes: Sequence[Tape], request: RowRequest) -> None:
-            totals, only = (Totals(self._replicas), None) if replica is None else (Totals(None), [replica])
+            totals, only = (Totals(self._replicas), None) if replica is None else (Totals(), [replica])
             self._row_maker.fold(tapes, request, totals)
             self._row_maker.make_single_row(
                 totals, request, selection=window.selection, media=media, only=only

@@ -1,7 +1,6 @@
 """`JaxLogTracker`, the class that users hold."""
 
 import functools
-import math
 import os
 import sys
 import weakref
@@ -18,15 +17,14 @@ from jaxlog_tracking.backends.base import Backend
 from jaxlog_tracking.buffers.dispatch import TreePacker
 from jaxlog_tracking.buffers.select import (
     Chosen,
-    ReplicaShape,
     Selection,
     choose_for_log,
     choose_for_write,
-    shown_replicas,
     without_media,
 )
 from jaxlog_tracking.buffers.tape import Window
-from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError, JaxLogValueError, check_count
+from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.rows import as_globs
 from jaxlog_tracking.runs.incidents import Incident
 from jaxlog_tracking.runs.resume import FolderSetup
@@ -129,7 +127,7 @@ class JaxLogTracker:
             resume=resume,
             start_step=start_step,
             overwrite=overwrite,
-            replicas=replicas,
+            replicas=Replicas.of(replicas),
         )
         options = Options(
             folder=folder,
@@ -150,7 +148,7 @@ class JaxLogTracker:
             replicas: TreePacker(
                 lambda tree, _: choose_for_write(tree, options.selection), options.selection, replicas
             )
-            for replicas in (options.replica_shape, ())
+            for replicas in (options.replicas, NO_REPLICAS)
         }
         self._overlooked: set[str] = set()
         _by_number[self._lifecycle.number] = self
@@ -190,7 +188,7 @@ class JaxLogTracker:
             return chosen
 
         return self._packers.setdefault(
-            selection.packing, TreePacker(choose, selection, lifecycle.options.replica_shape)
+            selection.packing, TreePacker(choose, selection, lifecycle.options.replicas)
         )
 
     def write(self, tree: PyTree, step: object = None, *, replica: int | None = None) -> None:
@@ -205,15 +203,16 @@ class JaxLogTracker:
         """
         if is_traced():
             address = self._address("tracker.write")
-            write_in_compiled_code(address, tree, step, _checked_replica(replica, address.settings.replicas))
+            replica = None if replica is None else address.settings.replicas.check_number(replica)
+            write_in_compiled_code(address, tree, step, replica)
             return
         lifecycle, options = self._lifecycle, self._lifecycle.options
-        replica = _checked_replica(replica, options.replica_shape)
+        replica = None if replica is None else options.replicas.check_number(replica)
         if lifecycle.begin("tracker.write") is None or not lifecycle.steps.aggregates:
             return
         numbers, media, claims = without_media(tree, options.selection)
         window = Window(options.selection, lifecycle.steps.window.book.run_keys)
-        pushes = self._write_packers[options.replica_shape if replica is None else ()](
+        pushes = self._write_packers[options.replicas if replica is None else NO_REPLICAS](
             numbers, step, window, 1
         )
         for push in pushes if media else ():
@@ -403,13 +402,3 @@ class JaxLogTracker:
         if self._passed_as is not None:
             return f"JaxLogTracker({self._passed_as.number!r})"
         return f"JaxLogTracker(dir={str(self.dir)!r}, step={self._lifecycle.steps.count})"
-
-
-def _checked_replica(replica: int | None, replicas: ReplicaShape) -> int | None:
-    if replica is not None and (
-        (replica := check_count("replica", replica, 0)) >= math.prod(replicas) or not replicas
-    ):
-        raise JaxLogValueError(
-            f"There is no replica {replica}: the tracker has replicas={shown_replicas(replicas) or None}."
-        )
-    return replica

@@ -15,10 +15,11 @@ import jax
 import numpy as np
 
 from jaxlog_tracking.buffers.fold import CompiledWrite, Totals
-from jaxlog_tracking.buffers.select import ReplicaShape, Selection
+from jaxlog_tracking.buffers.select import Selection
 from jaxlog_tracking.buffers.tape import Call, Tape, Window
 from jaxlog_tracking.media import Media
 from jaxlog_tracking.reducers.numerics import Array
+from jaxlog_tracking.replicas import Replicas
 from jaxlog_tracking.rows import COUNT_KEY, SPEED_KEY, Row, Value
 from jaxlog_tracking.tracker.clock import Clock, is_ready
 from jaxlog_tracking.tracker.derived import RunningTotals, derived
@@ -170,7 +171,7 @@ class _EndedWindow:
     sums: list[dict[str, Any]] = field(default_factory=list)  # what it has added to the running totals
 
 
-def by_key(values: Sequence[Mapping[str, Value]], replicas: ReplicaShape) -> dict[str, Any]:
+def by_key(values: Sequence[Mapping[str, Value]], replicas: Replicas) -> dict[str, Any]:
     """Each key's value or, with replicas, an array of them that has NaN where one is absent."""
     if not replicas:
         return dict(values[0])
@@ -201,7 +202,7 @@ class RowMaker:
         self.labels: list[int] | None = None
         self.distributed = False
         self._replicas, self._alarm, self._write, self._notify = options.replicas, alarm, write, notify
-        self._number, self._incidents, self._replica_shape = number, incidents, options.replica_shape
+        self._number, self._incidents, self._replica_shape = number, incidents, options.replicas
         self._selection, self._derive, self._running = options.selection, options.derive, running
         self._times_steps = not options.selection.excludes(SPEED_KEY)
         self._missing_step_key = options.step_key
@@ -328,9 +329,9 @@ class RowMaker:
             )
         values = [own | dict(media or {}) for own in totals.values(max(seconds, 1e-9))]
         labels = totals.labels if own_label else None
-        alone = len(values) < (self._replicas or 1)  # The values have no axis of replicas.
+        alone = len(values) < self._replicas.size  # The values have no axis of replicas.
         if only is not None:
-            values = [values[0 if alone else at] if at in only else {} for at in range(self._replicas or 1)]
+            values = [values[0 if alone else at] if at in only else {} for at in range(self._replicas.size)]
             labels = labels * len(values) if labels and alone else labels
         self._accumulate(values, totals, selection)
         timings = self.monitor.add(measured or {}, values, selection.with_prefix)

@@ -159,7 +159,7 @@ def _paths_recorded_by(fn: Callable[[Any], object]) -> list[Path | None]:
     paths: list[Path | None] = []
 
     def traced(x: jax.Array) -> None:
-        specs = [record.spec for record in run_collecting(fn, x, replicas=())[1]]
+        specs = [record.spec for record in run_collecting(fn, x)[1]]
         paths.extend(spec.activation.path for spec in specs if spec.activation and spec.activation.path)
 
     jax.eval_shape(traced, np.float32(0))

@@ -1,0 +1,1 @@
+"""Runs as numbers: choosing, grouping, aligning and summarising them. Nothing here needs JAX."""

@@ -1,0 +1,1 @@
+"""What went wrong in a run. Nothing here needs JAX."""
