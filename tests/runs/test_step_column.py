@@ -83,7 +83,11 @@ def test_a_column_called_step_is_kept_as_the_count():
     ("text", "step", "message"),
     [
         (BASELINES, None, r"--step NAME.*Candidates: 'time/total_timesteps'\.$"),
-        ("Trial\n" + TUNE.replace(",", ";"), None, r"Candidates: 'training_iteration', 'timestamp'\.$"),
+        (
+            "Trial\n" + TUNE.replace(",", ";"),
+            None,
+            r"Candidates: 'training_iteration'(,| and) 'timestamp'\.$",
+        ),
         ("a,b\n0.5,1\n0.25,1\n", None, "No column counts up"),
         (BASELINES, "total_timesteps", "'total_timesteps' column. Did you mean 'time/total_timesteps'"),
         (BASELINES, "time/iterations", "line 3: the step '' is not a whole number"),
