@@ -10,7 +10,9 @@ from types import ModuleType
 
 # For each module that is gone, the module that has its public and pickled names now.
 _MOVED = {
+    "runs.parsing.table": "runs.first_release",
     "runs.read": "runs.reader",
+    "runs.source": "runs.first_release",
     "stateful.editable": "stateful.pure",
     "stateful.slots": "stateful.cells",
     "stateful.static": "tree.boundary",

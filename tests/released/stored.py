@@ -4,6 +4,7 @@
 `version_2`. The second has only what that format added. Never write them again: every later release has to open them.
 """
 
+import contextlib
 import pickle
 import sys
 from pathlib import Path
@@ -123,6 +124,13 @@ def write_runs(folder):
             t.log({"x": np.float32([step, -step])}, step=100 * step)
 
 
+def pickle_runs(folder):
+    """Their paths are relative to the folder."""
+    with contextlib.chdir(folder):
+        runs = [jl.read_run("resumed"), jl.read_run("resumed/backup/rewind-1-after-2.csv")]
+    (folder / "runs.pickle").write_bytes(pickle.dumps(runs))
+
+
 if __name__ == "__main__":
     from tests.released import stored
 
@@ -133,3 +141,4 @@ if __name__ == "__main__":
     else:
         stored.write_states(target)
         stored.write_runs(target)
+        stored.pickle_runs(target)

@@ -11,7 +11,7 @@ import json
 import re
 
 MODULES = ("jaxlog_tracking", "jaxlog_tracking.stateful", "jaxlog_tracking.testing")
-COMMANDS = ("show", "plot", "compare", "sync")
+COMMANDS = ("show", "diagnose", "ls", "plot", "report", "compare", "sync")
 _OPERATORS = ("__call__", "__enter__", "__exit__")
 
 
