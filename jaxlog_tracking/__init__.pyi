@@ -1,5 +1,7 @@
 from . import stateful as stateful
 from . import testing as testing
+from .analysis.sweep import Runs as Runs
+from .analysis.sweep import read_runs as read_runs
 from .backends.base import Backend as Backend
 from .backends.base import RunInfo as RunInfo
 from .backends.console import ConsoleBackend as ConsoleBackend
@@ -22,8 +24,6 @@ from .rows import Row as Row
 from .runs.incidents import Incident as Incident
 from .runs.reader import Run as Run
 from .runs.reader import read_run as read_run
-from .runs.sweep import Runs as Runs
-from .runs.sweep import read_runs as read_runs
 from .tracing.callback import debug_callback as debug_callback
 from .tracing.primitives import scope as scope
 from .tracing.record import collect as collect

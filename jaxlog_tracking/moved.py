@@ -13,6 +13,7 @@ _MOVED = {
     "runs.parsing.table": "runs.first_release",
     "runs.read": "runs.reader",
     "runs.source": "runs.first_release",
+    "runs.sweep": "analysis.sweep",
     "stateful.editable": "stateful.pure",
     "stateful.slots": "stateful.cells",
     "stateful.static": "tree.boundary",

@@ -14,13 +14,14 @@ from types import MappingProxyType
 
 import numpy as np
 
+from jaxlog_tracking.analysis.compare import ATOL, RTOL, compare
 from jaxlog_tracking.backends.base import Backend, RunInfo
 from jaxlog_tracking.backends.registry import make_backend
 from jaxlog_tracking.errors import JaxLogImportError, JaxLogTypeError
 from jaxlog_tracking.media import Audio, Histogram, Image, Media, Table, Text, Video
 from jaxlog_tracking.rows import Row, Value
 from jaxlog_tracking.runs.reader import Run, load_replicas
-from jaxlog_tracking.views.compare import ATOL, RTOL, compare
+from jaxlog_tracking.views.compare import comparison_text
 
 __all__ = ["assert_runs_close", "check_backend"]
 
@@ -49,8 +50,8 @@ def assert_runs_close(
         [run._stored] if isinstance(run, Run) else load_replicas(run) for run in (actual, expected)
     )
     comparison = compare(ours, theirs, rtol, atol, ignore)
-    if comparison.differences:
-        raise AssertionError(comparison.report)
+    if not comparison.is_match:
+        raise AssertionError(comparison_text(comparison))
 
 
 def check_backend(

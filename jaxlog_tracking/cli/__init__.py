@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jaxlog_tracking.cli.arguments import parse
 from jaxlog_tracking.errors import JaxLogError, JaxLogWarning
-from jaxlog_tracking.views.terminal import printable
+from jaxlog_tracking.plain_text import printable
 
 __all__ = ["main"]
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("default", JaxLogWarning)
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             args = parse(argv)
-            code: int = args.handler(args)
+            code: int = args.command.run(args)
         sys.stdout.flush()
         return code
     except KeyboardInterrupt:

@@ -1,1 +1,4 @@
-"""Runs for people to look at: compared, as a table, as a plot, and in a terminal. Nothing here imports JAX."""
+"""Drawing runs for people: in a terminal, as a plot, and as a web page. Nothing here needs JAX.
+
+The numbers come from `analysis`, and the diagnosis from `health`.
+"""

@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxlog_tracking.errors import JaxLogValueError, import_extra, warn
+from jaxlog_tracking.analysis.bands import Estimator
+from jaxlog_tracking.analysis.curves import Curve, curve_of, x_title
+from jaxlog_tracking.analysis.groups import listed_members
+from jaxlog_tracking.analysis.keys import select_keys
+from jaxlog_tracking.errors import JaxLogValueError, import_extra, listed, warn
+from jaxlog_tracking.health.layers import find_layers
+from jaxlog_tracking.plain_text import printable, shortened
 from jaxlog_tracking.runs.reader import StoredRun
-from jaxlog_tracking.views.bands import Estimator
-from jaxlog_tracking.views.curves import Curve, curve_of, drawable, select_keys, x_title
-from jaxlog_tracking.views.layers import Heatmap, colour_range, find_layers, heatmap_of
-from jaxlog_tracking.views.terminal import printable, shortened
-from jaxlog_tracking.views.thinning import thin
+from jaxlog_tracking.views.heatmaps import Heatmap, colour_range, heatmap_of
+from jaxlog_tracking.views.thinning import drawable, thin
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,7 +49,7 @@ def draw(
     x: str | None = None,
     layers: bool = False,
 ) -> "Figure":
-    """A figure of the runs. `runs` maps each name in the legend to a group, such as a run's replicas."""
+    """A figure of the runs. `runs` maps each name in the legend to a group."""
     if not 0 <= smooth < 1:
         raise JaxLogValueError(f"--smooth takes a weight from 0 to below 1, such as 0.9, and got {smooth:g}.")
     every_run = [run for group in runs.values() for run in group]
@@ -123,7 +126,7 @@ def _heatmaps(
         if heatmap := heatmap_of(curves, estimator, _HEATMAP_COLUMNS):
             found[name] = heatmap
         if left_out := {fault.name for curve in curves.values() if curve for fault in curve.left_out_faults}:
-            warn(f"The heatmaps of {name} leave out what diverged: {', '.join(sorted(left_out))}.")
+            warn(f"The heatmaps of {name} leave out what diverged: {listed(sorted(left_out), show=str)}.")
     return found
 
 
@@ -253,15 +256,13 @@ def _draw_faults(panel: "Axes", curves: Sequence[Curve | None], estimator: Estim
         style: dict[str, Any] = _style(index) | {"linestyle": ":", "linewidth": 1.0}
         for row in curve.left_out:
             values = np.where(curve.covered[row], drawable(curve.values[row]), np.nan)
-            # Unlike `plot`, this leaves the axis to the other replicas.
+            # Unlike `plot`, this leaves the axis to the other runs.
             panel.add_artist(Line2D(curve.steps, values, **style))
         for diverged in (True, False):
             if faults := [fault for fault in curve.faults if fault.diverged == diverged]:
                 label = str(faults[0])
                 if len(faults) > 1:
-                    names = ", ".join(fault.name for fault in faults)
-                    if all(fault.name == f"replica {fault.replica}" for fault in faults):
-                        names = f"replicas {names.replace('replica ', '')}"
+                    names = listed_members([fault.name for fault in faults])
                     label = f"{names} {'diverged' if diverged else 'were not always finite'}"
                 is_drawn = diverged and curve.left_out
                 label = printable(label) + (f", not in the {estimator.center}" if is_drawn else "")

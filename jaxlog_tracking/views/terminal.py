@@ -1,4 +1,4 @@
-"""Keys, numbers and curves as text for a terminal."""
+"""Numbers and curves as text for a terminal."""
 
 import json
 import math
@@ -6,30 +6,13 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from jaxlog_tracking.plain_text import printable as printable
+from jaxlog_tracking.plain_text import shortened as shortened
+
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"
 # The bit of each dot of a braille character, by row and column.
 _DOTS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
-
-
-def printable(text: str) -> str:
-    r"""The text on one line, with nothing in it that a terminal would obey.
-
-    >>> print(printable("red\x1b[31m\n"))
-    red\x1b[31m\n
-    """
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def shortened(text: str, width: int) -> str:
-    """Cut in the middle, because a key's end says as much as its start.
-
-    >>> shortened("model/layers/12/attention/entropy", 20)
-    'model/l...on/entropy'
-    """
-    if len(text) <= width:
-        return text
-    return f"{text[: max(width - width // 2 - 3, 0)]}...{text[len(text) - width // 2 :]}"
 
 
 def number(value: float) -> str:

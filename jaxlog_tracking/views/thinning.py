@@ -1,4 +1,4 @@
-"""Fewer points for a long curve, chosen so that no spike is lost."""
+"""Making a curve fit to be drawn: fewer points, chosen so that no spike is lost, and no value that is too large."""
 
 import math
 
@@ -48,3 +48,8 @@ def _stretches(length: int, most: int) -> NDArray[np.intp]:
     """A row of indices for each stretch. The last repeats its end to be as long as the others."""
     size = math.ceil(length / most)
     return np.minimum(np.arange(math.ceil(length / size) * size), length - 1).reshape(-1, size)
+
+
+def drawable(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """NaN in place of what is infinite, or so large that a plotting library's own arithmetic overflows."""
+    return np.where(abs(values) < 1e150, values, np.nan)

@@ -8,12 +8,12 @@ import pytest
 from scipy import stats
 
 from jaxlog_tracking import JaxLogWarning
+from jaxlog_tracking.analysis.bands import Estimator
+from jaxlog_tracking.analysis.curves import curve_of
+from jaxlog_tracking.analysis.groups import group_runs, load_all
+from jaxlog_tracking.health.layers import find_layers
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.reader import load_replicas
-from jaxlog_tracking.views.bands import Estimator
-from jaxlog_tracking.views.curves import curve_of
-from jaxlog_tracking.views.groups import group_runs, load_all
-from jaxlog_tracking.views.layers import find_layers
 from jaxlog_tracking.views.plot import draw
 from jaxlog_tracking.views.thinning import thin
 from tests.runs.made import make_file, make_run, write_run

@@ -18,7 +18,7 @@ def test_help_has_examples_that_parse(command, jaxlog, capsys):
     examples = capsys.readouterr().out.split("examples:\n")[1].splitlines()
     assert len(examples) >= 2
     for example in examples:
-        assert parse(shlex.split(example)[1:]).handler.__name__.startswith(command)
+        assert parse(shlex.split(example)[1:]).command.name.startswith(command)
 
 
 @pytest.mark.parametrize(

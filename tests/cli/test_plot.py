@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from jaxlog_tracking.analysis.curves import curve_of
 from jaxlog_tracking.runs.reader import load_replicas
-from jaxlog_tracking.views.curves import curve_of
 from jaxlog_tracking.views.plot import MAX_PANELS, draw
 from tests.runs.made import make_file, make_run
 
@@ -109,4 +109,4 @@ def test_a_diverged_replica_is_drawn_apart_and_named():
 def test_replicas_that_all_diverge_are_drawn_while_any_is_finite():
     (panel,) = draw({"run": run_of([1, math.inf, math.nan], [3, 5, math.nan])}).axes
     np.testing.assert_array_equal(panel.lines[0].get_ydata(), [2, 5, math.nan])
-    assert panel.get_legend().get_texts()[0].get_text() == "replicas 0, 1 diverged"
+    assert panel.get_legend().get_texts()[0].get_text() == "replicas 0 and 1 diverged"

@@ -12,11 +12,12 @@ import pytest
 
 from jaxlog_tracking import Histogram, Incident, Row
 from jaxlog_tracking.cli import main
+from jaxlog_tracking.health.diagnosis import diagnose
+from jaxlog_tracking.health.tensors import parse_keys
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.incidents import StepValues, format_incident
 from jaxlog_tracking.runs.reader import load
-from jaxlog_tracking.views.diagnose import diagnose
-from jaxlog_tracking.views.diagnose.tensors import parse_keys
+from jaxlog_tracking.views.diagnose import diagnosis_lines
 from tests.runs.made import add_incident, make_file, make_run, write_run
 from tests.runs.outputs import ROOT, run_python
 
@@ -321,7 +322,7 @@ def test_what_is_not_zero_at_the_end_is_not_dead():
 def test_frozen_first_layers_are_a_remark_and_a_gap_is_a_fault():
     frozen = diagnosis_of(stack(ACT_GRADS, 1, {0: level(0), 1: level(0)}))
     assert (frozen.findings, [each.kind for each in frozen.remarks]) == ((), ["dead"])
-    assert "frozen" in frozen.lines()[0]
+    assert "frozen" in diagnosis_lines(frozen)[0]
     assert found(stack(ACT_GRADS, 1, {3: level(0)})) == [("dead", "blocks/3")]
 
 
@@ -443,7 +444,7 @@ def test_gradients_that_were_rounded_to_float16_underflow():
 def test_what_float16_would_lose_is_only_a_remark(values, kind):
     diagnosis = diagnosis_of(gradients_with(values))
     assert (diagnosis.findings, [each.kind for each in diagnosis.remarks]) == ((), [kind])
-    assert len(diagnosis.lines()) == 1
+    assert len(diagnosis_lines(diagnosis)) == 1
 
 
 def test_a_linear_histogram_says_nothing_of_formats():
@@ -455,11 +456,11 @@ def test_a_linear_histogram_says_nothing_of_formats():
 
 def test_a_healthy_run_gets_one_line_with_what_more_to_log():
     columns = {"loss": [1 / row for row in range(1, ROWS + 1)]}
-    [line] = diagnosis_of(columns).lines()
+    [line] = diagnosis_lines(diagnosis_of(columns))
     assert line.startswith("No fault shows in the values logged up to step 200. To see more, log ")
     advice = ["probe", "watch_optimizer", "log_histogram"]
     for more, left in [({}, advice), (stack(ACT, 1), advice[1:]), (stack(RATIO, 1e-3), advice[::2])]:
-        [line] = diagnosis_of(columns | more).lines()
+        [line] = diagnosis_lines(diagnosis_of(columns | more))
         assert [name for name in advice if name in line] == left
 
 
@@ -488,12 +489,12 @@ def test_a_plain_csv_file():
 
 
 def test_an_empty_run():
-    assert diagnosis_of({}).lines() == ["The run has no rows, so there is nothing to diagnose."]
+    assert diagnosis_lines(diagnosis_of({})) == ["The run has no rows, so there is nothing to diagnose."]
 
 
 @pytest.mark.parametrize(("status", "phrase"), [("running", "was killed"), ("failed", "with an exception")])
 def test_a_run_that_did_not_finish_is_not_just_called_healthy(status, phrase):
-    [line] = diagnosis_of(folder_with({"loss": level(1)}, status=status)).lines()
+    [line] = diagnosis_lines(diagnosis_of(folder_with({"loss": level(1)}, status=status)))
     assert phrase in line
 
 

@@ -1,6 +1,6 @@
 """`jaxlog report`: runs as one web page that needs no server and no network.
 
-Every number is computed here, by the code behind `ls` and `plot`. `page.html` lays the page out, and escapes all
+Every number comes from `analysis`, as those of `ls` and `plot` do. `page.html` lays the page out, and escapes all
 text. `page.js` only hides, sorts, and hands Plotly the charts that are in view.
 """
 
@@ -12,22 +12,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 
+from jaxlog_tracking.analysis.bands import Estimator
+from jaxlog_tracking.analysis.curves import x_title
+from jaxlog_tracking.analysis.fields import shared_config
+from jaxlog_tracking.analysis.keys import headline_keys, select_keys
+from jaxlog_tracking.analysis.outlines import keys_of, outline_of
 from jaxlog_tracking.errors import JaxLogValueError, import_extra
+from jaxlog_tracking.health.diagnosis import diagnose
+from jaxlog_tracking.plain_text import printable, shortened
 from jaxlog_tracking.rows import sort_keys
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.fields import field_text
 from jaxlog_tracking.runs.incidents import Incident
 from jaxlog_tracking.runs.reader import StoredRun
-from jaxlog_tracking.runs.sweep import headline_keys, keys_of, outline_of
-from jaxlog_tracking.views.bands import Estimator
-from jaxlog_tracking.views.curves import select_keys, x_title
-from jaxlog_tracking.views.diagnose import diagnose
-from jaxlog_tracking.views.groups import shared_config
-from jaxlog_tracking.views.listing import field_title
+from jaxlog_tracking.views.diagnose import diagnosis_lines
+from jaxlog_tracking.views.listing import cell_text, field_title, step_text
 from jaxlog_tracking.views.report.charts import Chart, Charts, incident_charts
 from jaxlog_tracking.views.report.gallery import gallery_of, media_lines, or_warn
 from jaxlog_tracking.views.report.tables import tables_of
-from jaxlog_tracking.views.terminal import printable, shortened
 
 MAX_BYTES = 25_000_000
 _TABLE_KEYS = 4
@@ -58,7 +60,12 @@ def render(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters.update(
-        printable=printable, shortened=shortened, text=field_text, field_title=field_title
+        printable=printable,
+        shortened=shortened,
+        text=field_text,
+        field_title=field_title,
+        step_text=step_text,
+        cell_text=cell_text,
     )
 
     outlines, media = list(map(outline_of, runs)), list(map(media_lines, runs))
@@ -119,7 +126,7 @@ def _cards(runs: Sequence[StoredRun], incidents: Sequence[Sequence[Incident]]) -
     troubled, healthy = [], dict[tuple[str, ...], list[int]]()
     for index, (run, own) in enumerate(zip(runs, incidents, strict=True)):
         diagnosis = or_warn(functools.partial(diagnose, run))
-        lines = diagnosis.lines() if diagnosis else ["This run could not be diagnosed."]
+        lines = diagnosis_lines(diagnosis) if diagnosis else ["This run could not be diagnosed."]
         if own or diagnosis is None or diagnosis.findings:
             charts = [
                 incident_charts(run, each) if (index, at) in drawn else [] for at, each in enumerate(own)

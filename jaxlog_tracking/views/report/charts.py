@@ -11,16 +11,17 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from jaxlog_tracking.analysis.bands import Band, Estimator
+from jaxlog_tracking.analysis.curves import Curve, curve_of
+from jaxlog_tracking.analysis.keys import headline_keys
+from jaxlog_tracking.health.layers import find_layers
+from jaxlog_tracking.plain_text import printable
 from jaxlog_tracking.rows import COUNT_KEY
 from jaxlog_tracking.runs.incidents import Incident, series_keys
 from jaxlog_tracking.runs.reader import StoredRun
-from jaxlog_tracking.runs.sweep import headline_keys
-from jaxlog_tracking.views.bands import Band, Estimator
-from jaxlog_tracking.views.curves import Curve, curve_of, drawable
-from jaxlog_tracking.views.layers import colour_range, find_layers, heatmap_of
+from jaxlog_tracking.views.heatmaps import colour_range, heatmap_of
 from jaxlog_tracking.views.report.tables import RunTable
-from jaxlog_tracking.views.terminal import printable
-from jaxlog_tracking.views.thinning import thin
+from jaxlog_tracking.views.thinning import drawable, thin
 
 _MOST_POINTS, _LEAST_POINTS, _MOST_COLUMNS = 1000, 10, 250
 _BYTES_PER_NUMBER = 3.3

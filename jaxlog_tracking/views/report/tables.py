@@ -5,12 +5,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jaxlog_tracking.analysis.fields import (
+    Rank,
+    all_fields,
+    describe_fields,
+    differing_fields,
+    find_field,
+    is_seed,
+    partition,
+    rank,
+)
+from jaxlog_tracking.analysis.listing import Line, line_of, shown_fields
+from jaxlog_tracking.analysis.outlines import Outline
 from jaxlog_tracking.runs.config import Config
-from jaxlog_tracking.runs.fields import Rank, all_fields, differing_fields, field_text, rank
+from jaxlog_tracking.runs.fields import field_text
 from jaxlog_tracking.runs.summary import STATS
-from jaxlog_tracking.runs.sweep import Outline
-from jaxlog_tracking.views.groups import describe_fields, find_field, is_seed, partition
-from jaxlog_tracking.views.listing import Line, line_of, shown_fields
 from jaxlog_tracking.views.plot import COLOURS
 
 _GROUPINGS = 4

@@ -1,19 +1,14 @@
-"""Keys that differ only in a layer's index, and the layer-by-step heatmap that shows them all at once."""
+"""The layer-by-step heatmap, which shows one key of all layers at once, and its colour scale."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxlog_tracking.views.bands import Estimator
-from jaxlog_tracking.views.curves import Curve, drawable
-from jaxlog_tracking.views.thinning import thin_columns
-
-# A whole part of a key, or the end of one as in Linen's `Dense_3`, but not the 90 of `p90` or the 9 of `p99.9`.
-_INDEX = re.compile(r"(?:^|(?<=[/_])|(?<=[^0-9]\.))(?:0|[1-9][0-9]{0,8})(?=$|/|[._][^0-9])")
+from jaxlog_tracking.analysis.bands import Estimator
+from jaxlog_tracking.analysis.curves import Curve
+from jaxlog_tracking.views.thinning import drawable, thin_columns
 
 
 @dataclass(frozen=True)
@@ -23,30 +18,6 @@ class Heatmap:
     layers: list[int]
     edges: NDArray[np.float64]
     values: NDArray[np.float64]
-
-
-def find_layers(keys: Sequence[str]) -> dict[str, dict[int, str]]:
-    """Each set of two or more keys that differ only in one index, as the key of each layer.
-
-    A key with several indices goes with the one that varies most.
-
-    >>> find_layers(["loss", "blocks/0/Dense_1/rms", "blocks/1/Dense_1/rms", "p90", "p99"])
-    {'blocks/*/Dense_1/rms': {0: 'blocks/0/Dense_1/rms', 1: 'blocks/1/Dense_1/rms'}}
-    """
-    sizes = Counter(rest for key in keys for rest, _ in _splits(key))
-    found: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
-    for key in keys:
-        if split := max(_splits(key), key=lambda split: sizes[split[0]], default=None):
-            found[split[0]][split[1]] = key
-    layers: dict[str, dict[int, str]] = {}
-    for rest, own in found.items():
-        if len(own) > 1 and (title := "*".join(rest)) not in layers and title not in keys:
-            layers[title] = dict(sorted(own.items()))
-    return layers
-
-
-def _splits(key: str) -> Iterator[tuple[tuple[str, str], int]]:
-    return (((key[: match.start()], key[match.end() :]), int(match[0])) for match in _INDEX.finditer(key))
 
 
 def heatmap_of(curves: Mapping[int, Curve | None], estimator: Estimator, columns: int) -> Heatmap | None:

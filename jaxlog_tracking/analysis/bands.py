@@ -1,4 +1,4 @@
-"""The centre of several runs' values at each step, and the band around it."""
+"""Summarising a group of runs at each step: the centre of their values, such as the mean, and a band around it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -10,15 +10,13 @@ Steps are counts throughout, as those of incidents are. A finding also names the
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from jaxlog_tracking.health import formats, incidents, sizes
+from jaxlog_tracking.health.evidence import Evidence
+from jaxlog_tracking.health.findings import Finding
 from jaxlog_tracking.runs.reader import StoredRun
-from jaxlog_tracking.views.diagnose import formats, incidents, sizes
-from jaxlog_tracking.views.diagnose.evidence import Evidence
-from jaxlog_tracking.views.diagnose.findings import Finding
-from jaxlog_tracking.views.terminal import json_number, printable
 
 
 @dataclass(frozen=True)
@@ -41,31 +39,9 @@ class Diagnosis:
     last_step: int | None
     status: str | None
 
-    def lines(self) -> list[str]:
-        """A line for each finding and remark, or a single line if nothing went wrong."""
-        remarks = [each.text for each in self.remarks if each.kind != "formats" or not self.findings]
-        advice = [f"To see more, log {'; '.join(self.could_log)}."] if self.could_log else []
-        if self.findings:
-            lines = [finding.text for finding in self.findings] + remarks + advice
-        elif self.last_step is None:
-            lines = ["The run has no rows, so there is nothing to diagnose."]
-        else:
-            ending = {
-                "running": "; the run is still going, or was killed",
-                "failed": ", but the run ended with an exception",
-            }.get(self.status or "", "")
-            verdict = f"No fault shows in the values logged up to step {self.last_step}{ending}."
-            lines = [" ".join([verdict, *remarks, *advice])]
-        return [printable(line) for line in lines]
-
-    def to_json(self) -> dict[str, Any]:
-        """Plain dicts and lists. As in the JSON of the other commands, NaN and infinity are strings."""
-        own = vars(self) | {name: list(map(vars, getattr(self, name))) for name in ("findings", "remarks")}
-        return {name: _plain(value) for name, value in own.items()}
-
 
 def diagnose(run: StoredRun) -> Diagnosis:
-    """Apply every rule to one run, or to one replica."""
+    """Apply every rule to one run."""
     # NaN stands for "no value" in the tables, and NumPy warns of a column that has none.
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
@@ -87,15 +63,6 @@ def diagnose(run: StoredRun) -> Diagnosis:
         evidence.last_step,
         run.manifest.status if run.folder else None,
     )
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    value = value.item() if isinstance(value, np.generic) else value
-    return json_number(value) if isinstance(value, float) else value
 
 
 def _could_log(evidence: Evidence) -> Iterator[str]:

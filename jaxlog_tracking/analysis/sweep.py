@@ -1,84 +1,22 @@
-"""Reading many runs at once: `read_runs`, `Runs`, and the outline of a run from which listings are made."""
+"""`read_runs` and `Runs`: many runs at once, for Python programs and notebooks."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
-from jaxlog_tracking.errors import JaxLogTypeError, import_extra
-from jaxlog_tracking.rows import sort_keys
+from jaxlog_tracking.analysis.fields import all_fields, differing_fields
+from jaxlog_tracking.analysis.keys import headline_keys
+from jaxlog_tracking.analysis.outlines import Outline, keys_of, load_among_others, read_outlines
+from jaxlog_tracking.errors import JaxLogTypeError, import_extra, listed
 from jaxlog_tracking.runs import format as fmt
-from jaxlog_tracking.runs.config import Config, flatten_config
-from jaxlog_tracking.runs.fields import all_fields, differing_fields
 from jaxlog_tracking.runs.notebook import html_table
-from jaxlog_tracking.runs.reader import Run, StoredRun, check_step_names, folder_of, load
-from jaxlog_tracking.runs.search import read_all, run_names
-from jaxlog_tracking.runs.summary import RunSummary, check_stat, read_summary, summarise
+from jaxlog_tracking.runs.reader import Run
+from jaxlog_tracking.runs.summary import check_stat
 
 if TYPE_CHECKING:
     import pandas
-
-_HEADLINE_WORDS = ("loss", "acc", "return", "reward", "score", "error", "perplexity")
-_SCHEDULES = ("lr", "learning_rate", "epoch")
-
-
-@dataclass(frozen=True)
-class Outline:
-    """A run without its rows. `config` is flat, and `status` is `None` for a CSV file on its own."""
-
-    name: str
-    path: Path
-    status: str | None
-    config: Config
-    summary: RunSummary
-
-
-def outline_of(run: StoredRun) -> Outline:
-    manifest = run.manifest
-    status = manifest.status if run.folder else None
-    return Outline(manifest.name, run.path, status, flatten_config(manifest.config), summarise(run.columns))
-
-
-def load_among_others(path: Path, step_names: Sequence[str]) -> StoredRun:
-    """The names of step columns are meant for the CSV files, and a tracker's run keeps its own steps."""
-    return load(path, step_names if step_names and not folder_of(path) else ())
-
-
-def read_outlines(paths: Sequence[str | os.PathLike[str]], step_names: Sequence[str] = ()) -> list[Outline]:
-    """Every run and replica below the paths, each with a name of its own."""
-
-    def read(path: Path) -> Outline:
-        if not (path / fmt.MANIFEST_FILE).exists() or (summary := read_summary(path)) is None:
-            return outline_of(load_among_others(path, step_names))
-        manifest = fmt.read_manifest(path)
-        return Outline(manifest.name, path, manifest.status, flatten_config(manifest.config), summary)
-
-    found = read_all(paths, read)
-    outlines = [outline for each in found for outline in each.replicas]
-    check_step_names([outline.path for outline in outlines], step_names)
-    names = run_names(found, lambda outline: (outline.name, outline.path))
-    return [replace(outline, name=name) for outline, name in zip(outlines, names, strict=True)]
-
-
-def keys_of(outlines: Iterable[Outline]) -> list[str]:
-    return sort_keys(set().union(*(outline.summary.keys for outline in outlines)))
-
-
-def headline_keys(keys: Iterable[str], count: int) -> list[str]:
-    """The keys that a table shows when there is no room for all: losses and scores, and those nearest the root.
-
-    >>> headline_keys(["act/0/rms", "eval/accuracy", "kl", "loss", "lr", "time/count"], 3)
-    ['loss', 'eval/accuracy', 'kl']
-    """
-
-    def order(key: str) -> tuple[bool, bool, int]:
-        is_result = key.count("/") < 2 and any(word in key.lower() for word in _HEADLINE_WORDS)
-        return not is_result, key.startswith(("time/", "memory/")) or key in _SCHEDULES, key.count("/")
-
-    chosen = sorted(keys, key=order)[:count]
-    # One layer's value says little about a run, so it stands here only for lack of a result.
-    return [key for key in chosen if key.count("/") < 2 or order(chosen[0])[0]]
 
 
 class Runs(Sequence[Run]):
@@ -145,8 +83,7 @@ class Runs(Sequence[Run]):
         return frame
 
     def __repr__(self) -> str:
-        names = [repr(outline.name) for outline in self._outlines[:5]] + ["..."] * (len(self) > 5)
-        return f"<Runs, {len(self)}: {', '.join(names)}>"
+        return f"<Runs, {len(self)}: {listed(outline.name for outline in self._outlines)}>"
 
     def _repr_html_(self) -> str:
         fields = differing_fields([outline.config for outline in self._outlines])

@@ -1,10 +1,12 @@
-"""`Finding`, which each rule gives, and the phrases that their texts share."""
+"""What the rules of the diagnosis report: a `Finding` says what went wrong, where and when.
 
-from collections.abc import Iterable, Sequence
+The phrases that the texts of several rules share are here too.
+"""
+
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from jaxlog_tracking.views.terminal import shortened
+from jaxlog_tracking.plain_text import shortened
 
 Kind: TypeAlias = Literal[
     "nonfinite",
@@ -53,19 +55,9 @@ class When(NamedTuple):
         return When(min(earlier.first + 1, self.first), self.last)
 
 
-def listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
 def more(count: int, noun: str) -> str:
     return f"{count} more {noun}{'' if count == 1 else 's'}"
 
 
 def quoted(name: str) -> str:
     return f"'{shortened(name, 80)}'"
-
-
-def some(names: Iterable[str], shown: int = 3) -> str:
-    names = list(dict.fromkeys(names))
-    rest = [f"{len(names) - shown} more"] if len(names) > shown else []
-    return listed([*map(quoted, names[:shown]), *rest])

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from jaxlog_tracking.health.findings import When
 from jaxlog_tracking.media import Histogram
 from jaxlog_tracking.runs.reader import StoredRun
-from jaxlog_tracking.views.diagnose.findings import When
 
 
 class _Format(NamedTuple):

@@ -1,19 +1,26 @@
-"""What tables and plots show of a run: which keys, and each key's course through a group of runs or replicas."""
+"""One key's course through a group of runs: aligned on shared steps, and with the runs that diverged marked.
 
+`curve_of` makes a `Curve`, whose `band` gives the centre and spread. `summarise_key` reduces it to a few numbers.
+"""
+
+import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxlog_tracking.errors import JaxLogKeyError, JaxLogValueError, suggest, warn
-from jaxlog_tracking.rows import COUNT_KEY, SPEED_KEY, matches
+from jaxlog_tracking.analysis.bands import Band, Estimator
+from jaxlog_tracking.analysis.groups import member_names, numbered
+from jaxlog_tracking.analysis.keys import select_keys
+from jaxlog_tracking.errors import JaxLogKeyError, JaxLogValueError, listed, suggest, warn
+from jaxlog_tracking.rows import COUNT_KEY, matches
 from jaxlog_tracking.runs.reader import StoredRun
-from jaxlog_tracking.views.bands import Band, Estimator
 
-# A value that has grown by this factor would flatten the other replicas' curves as surely as an infinity.
+# A value that has grown by this factor would flatten the other runs' curves as surely as an infinity.
 _BLOW_UP = 1e6
 
 _Points: TypeAlias = tuple[NDArray[Any], NDArray[np.float64]]
@@ -21,18 +28,18 @@ _Points: TypeAlias = tuple[NDArray[Any], NDArray[np.float64]]
 
 @dataclass(frozen=True)
 class Fault:
-    """A replica whose values of one key went bad.
+    """A run whose values of one key went bad.
 
     Attributes:
         row: Its index in the curve's `values`.
-        replica: Its number, as in its folder's name.
-        name: What to call it: `replica 3`, or among other runs its own name.
+        number: Its number in the group, as `groups.numbered` gives it.
+        name: What to call it.
         step: Where it diverged, or else where it first was not finite.
         diverged: Whether it has not recovered.
     """
 
     row: int
-    replica: int
+    number: int
     name: str
     step: int
     diverged: bool
@@ -43,9 +50,9 @@ class Fault:
 
 @dataclass(frozen=True)
 class Curve:
-    """One key over the steps. `values[i]` is a replica at `steps`, where `covered[i]` says that it has a value.
+    """One key over the steps. `values[i]` is a run at `steps`, where `covered[i]` says that it has a value.
 
-    `lasts[i]` is its own last value. A run without replicas has no `faults`. Along a key, `steps` are its values.
+    `lasts[i]` is its own last value. A single run has no `faults`. Along a key, `steps` are its values.
     """
 
     steps: NDArray[Any]
@@ -56,7 +63,7 @@ class Curve:
 
     @property
     def left_out(self) -> list[int]:
-        """The rows of the replicas that diverged, unless all did. Their rise would swamp the mean."""
+        """The rows of the runs that diverged, unless all did. Their rise would swamp the mean."""
         rows = [fault.row for fault in self.faults if fault.diverged]
         return rows if len(rows) < len(self.values) else []
 
@@ -71,12 +78,12 @@ class Curve:
         return counted
 
     def last(self) -> float:
-        """The mean of the last values of the replicas that are not left out."""
+        """The mean of the last values of the runs that are not left out."""
         lasts: list[float] = np.delete(self.lasts, self.left_out).tolist()
         return sum(lasts) / len(lasts)
 
     def mean(self) -> NDArray[np.float64]:
-        """NaN where no replica counts."""
+        """NaN where no run counts."""
         return self.band(Estimator()).center
 
     def band(self, estimator: Estimator) -> Band:
@@ -85,25 +92,25 @@ class Curve:
     def smoothed(self, weight: float) -> "Curve":
         """An exponential moving average that has no pull towards 0, and passes over what is not finite."""
         values = self.values.copy()
-        for replica, counts in zip(values, self.covered & np.isfinite(values), strict=True):
+        for own, counts in zip(values, self.covered & np.isfinite(values), strict=True):
             level, mass, levels = 0.0, 0.0, []
-            for value in replica[counts].tolist():
+            for value in own[counts].tolist():
                 mass = mass * weight + 1
                 level += value / mass - level / mass
                 levels.append(level)
-            replica[counts] = levels
+            own[counts] = levels
         return replace(self, values=values)
 
 
-def curve_of(replicas: Sequence[StoredRun], key: str, x: str | None = None) -> Curve | None:
-    """The key over the steps, or along the key `x`. `None` if no replica has a value.
+def curve_of(runs: Sequence[StoredRun], key: str, x: str | None = None) -> Curve | None:
+    """The key over the steps, or along the key `x`. `None` if no run has a value.
 
     All are read at the steps of the one that reaches furthest, and before its start at those of the next. Each is
     interpolated linearly between its own first and last step, and has no value outside them.
     """
     logged, series = {}, []
-    for number, run in numbered(replicas):
-        own = _series(run, key)
+    for number, run in numbered(runs):
+        own = series_or_empty(run, key)
         if len((points := own if x is None else _along(run, x, *own))[0]):
             logged[number] = own
             series.append(points)
@@ -118,17 +125,17 @@ def curve_of(replicas: Sequence[StoredRun], key: str, x: str | None = None) -> C
     values = [own if np.array_equal(steps, grid) else np.interp(grid, steps, own) for steps, own in series]
     covered = [(steps[0] <= grid) & (grid <= steps[-1]) for steps, _ in series]
     lasts = np.array([own[-1] for _, own in series])
-    faults = _faults(logged, _names(replicas)) if len(replicas) > 1 else []
+    faults = _faults(logged, member_names(runs)) if len(runs) > 1 else []
     return Curve(grid, np.array(values), np.array(covered), lasts, faults)
 
 
-def _series(run: StoredRun, key: str) -> _Points:
+def series_or_empty(run: StoredRun, key: str) -> _Points:
     return run.columns.series(key) if key in run.columns.positions else (np.empty(0, np.int64), np.empty(0))
 
 
 def _along(run: StoredRun, x: str, steps: NDArray[np.int64], values: NDArray[np.float64]) -> _Points:
     """The values at the key `x`, which is interpolated to their steps. Those that share a place are averaged."""
-    known, places = _series(run, x)
+    known, places = series_or_empty(run, x)
     known, places = known[np.isfinite(places)], places[np.isfinite(places)]
     if not len(known) or not len(steps):
         return places[:0], values[:0]
@@ -147,12 +154,12 @@ def x_title(runs: Sequence[StoredRun], x: str | None) -> str:
     """What the x axis shows. It is a warning if some runs lack the key `x`, and an error if all do."""
     if x is None:
         return " / ".join(dict.fromkeys(_step_name(run) for run in runs if len(run.columns.steps))) or "step"
-    lacking = [run.manifest.name for run in runs if not len(_series(run, x)[0])]
+    lacking = [run.manifest.name for run in runs if not len(series_or_empty(run, x)[0])]
     if len(lacking) == len(runs):
         keys = {key for run in runs for key in run.columns.positions}
         raise JaxLogKeyError(f"No run has the key {x!r} for the x axis.{suggest(x, keys)}")
     if lacking:
-        warn(f"These runs have no key {x!r} for the x axis, and are not drawn: {', '.join(lacking)}.")
+        warn(f"These runs have no key {x!r} for the x axis, and are not drawn: {listed(lacking, show=str)}.")
     return "seconds since the first row" if x == "wall_time" else x
 
 
@@ -161,56 +168,72 @@ def _step_name(run: StoredRun) -> str:
     return (COUNT_KEY in run.columns.positions and run.manifest.step_key) or run.columns.step_name
 
 
-def _names(replicas: Sequence[StoredRun]) -> dict[int, str]:
-    is_one_run = replicas[0].manifest.group is not None and len({run.path.parent for run in replicas}) == 1
-    return {
-        number: f"replica {number}" if is_one_run else run.manifest.name for number, run in numbered(replicas)
-    }
-
-
 def _faults(logged: dict[int, _Points], names: dict[int, str]) -> list[Fault]:
     sizes = [abs(values[np.isfinite(values) & (values != 0)]) for _, values in logged.values()]
     usual = statistics.median_low([float(own.max()) for own in sizes if len(own)] or [0.0])
     faults = []
-    for row, (replica, (steps, values)) in enumerate(logged.items()):
-        # A replica that is large from its start, as a swept setting is, has not blown up.
+    for row, (number, (steps, values)) in enumerate(logged.items()):
+        # A run that is large from its start, as a swept setting is, has not blown up.
         scale = max([usual, *sizes[row][:1].tolist()])
         good = np.isfinite(values) & (abs(values) <= _BLOW_UP * scale)
         if not good[-1]:
             since = np.flatnonzero(good).max(initial=-1) + 1
-            faults.append(Fault(row, replica, names[replica], int(steps[since]), diverged=True))
+            faults.append(Fault(row, number, names[number], int(steps[since]), diverged=True))
         elif len(bad := steps[~np.isfinite(values)]):
-            faults.append(Fault(row, replica, names[replica], int(bad[0]), diverged=False))
+            faults.append(Fault(row, number, names[number], int(bad[0]), diverged=False))
     return faults
 
 
-def drawable(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """NaN in place of what is infinite, or so large that a plotting library's own arithmetic overflows."""
-    return np.where(abs(values) < 1e150, values, np.nan)
+def curves_of(runs: Sequence[StoredRun], patterns: list[str], more_may_come: bool) -> dict[str, Curve]:
+    """The curve of each key that matches. A glob without a match is an error unless `more_may_come`."""
+    keys = [key for run in runs for key in run.keys]
+    try:
+        keys = select_keys(keys, patterns)
+    except JaxLogKeyError:
+        if not more_may_come:
+            raise
+        keys = [key for key in keys if matches(key, patterns)]
+    return {key: curve for key in keys if (curve := curve_of(runs, key))}
 
 
-def numbered(replicas: Sequence[StoredRun]) -> list[tuple[int, StoredRun]]:
-    """Each replica with its number, which is not its position once another's folder has been deleted."""
-    own = [run.manifest.replica for run in replicas]
-    numbers = [number for number in own if number is not None]
-    return list(zip(numbers if len(set(numbers)) == len(own) else range(len(own)), replicas, strict=True))
+def faults_by_run(curves: dict[str, Curve]) -> dict[int, dict[str, Fault]]:
+    """For each run's number, its fault in each key that has one."""
+    faults: dict[int, dict[str, Fault]] = defaultdict(dict)
+    for key, curve in curves.items():
+        for fault in curve.faults:
+            faults[fault.number][key] = fault
+    return faults
 
 
-def name_of(replicas: Sequence[StoredRun]) -> str:
-    """The name of a run, or the one that its replicas share."""
-    first = replicas[0]
-    if len(replicas) > 1:
-        return first.manifest.group or first.path.resolve().parent.name
-    return first.manifest.name or first.path.name
+@dataclass(frozen=True)
+class KeySummary:
+    """One key in a few numbers. Over several runs, `last` is the mean of those that have not diverged.
+
+    The other fields take in all runs. `min` and `max` pass over NaN, and their steps are the first at which they
+    were reached, if any value is a number.
+    """
+
+    last: float
+    min: float
+    max: float
+    min_step: int | None
+    max_step: int | None
+    step: int
+    count: int
+    nonfinite: int
 
 
-def select_keys(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """The keys that match, pattern by pattern, or all. Those at the root come first, and timing last."""
-    keys = sorted(dict.fromkeys(keys), key=lambda key: (key in (COUNT_KEY, SPEED_KEY), "/" in key))
-    chosen = []
-    for pattern in patterns:
-        found = [key for key in keys if matches(key, [pattern])]
-        if not found:
-            raise JaxLogKeyError(f"No key matches {pattern!r}.{suggest(pattern, keys)}")
-        chosen += found
-    return list(dict.fromkeys(chosen)) if patterns else keys
+def summarise_key(runs: Sequence[StoredRun], key: str, curve: Curve) -> KeySummary:
+    series = [run.columns.series(key) for run in runs if key in run.columns.positions]
+    steps, values = map(np.concatenate, zip(*series, strict=True))
+    least, greatest = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+    return KeySummary(
+        last=curve.last(),
+        min=least,
+        max=greatest,
+        min_step=None if math.isnan(least) else int(steps[values == least].min()),
+        max_step=None if math.isnan(greatest) else int(steps[values == greatest].min()),
+        step=int(steps.max()),
+        count=len(values),
+        nonfinite=int(np.count_nonzero(~np.isfinite(values))),
+    )

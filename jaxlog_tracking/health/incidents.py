@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlog_tracking.errors import listed
+from jaxlog_tracking.health.evidence import Evidence, final_stretch
+from jaxlog_tracking.health.findings import Finding, When, more, quoted
+from jaxlog_tracking.health.tensors import GRADIENTS, Tensor
 from jaxlog_tracking.runs.incidents import Incident, series_keys
-from jaxlog_tracking.views.diagnose.evidence import Evidence, final_stretch
-from jaxlog_tracking.views.diagnose.findings import Finding, When, listed, more, quoted, some
-from jaxlog_tracking.views.diagnose.tensors import GRADIENTS, Tensor
 
 
 def nonfinite(evidence: Evidence) -> tuple[list[Finding], list[Finding]]:
@@ -104,7 +105,8 @@ def _nonfinite_rows(evidence: Evidence, incidents: Sequence[Incident], end: floa
             first_bad = (evidence.tensors[key] for key, when in whens.items() if when.last == step)
             tensors = sorted(first_bad, key=evidence.position)
             keys = [tensor.key for tensor in tensors]
-            text = f"NaN or infinity showed in {some(keys)}, and {'stayed to the end' if lasted else 'did not stay'}."
+            outcome = "stayed to the end" if lasted else "did not stay"
+            text = f"NaN or infinity showed in {listed(keys, 3, quoted)}, and {outcome}."
             if len(keys) > 1:
                 text += " Rows do not tell which came first."
             tensor = tensors[0] if len(keys) == 1 else replace(tensors[0], layer=None)
@@ -161,8 +163,7 @@ def spikes(evidence: Evidence) -> list[Finding]:
     elif outputs:
         text += ". No layer's output doubled, so look at that step's batch first"
     if others := [each.step for each in spikes if each is not spike]:
-        shown = [*map(str, others[:3]), *([f"{len(others) - 3} more"] if len(others) > 3 else [])]
-        text += f". It is the highest of {len(spikes)} spikes; see also step {listed(shown)}"
+        text += f". It is the highest of {len(spikes)} spikes; see also step {listed(others, 3)}"
     details = {"value": value, "usual": (low, high), "keys": spike.keys, "other_steps": others}
     blamed = replace(evidence.tensors[spike.key], layer=layer)
     return [evidence.finding("spike", When(spike.step, spike.step), blamed, text + ".", **details)]

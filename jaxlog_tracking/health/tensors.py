@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
+from jaxlog_tracking.health.findings import quoted
+from jaxlog_tracking.health.layers import find_layers
 from jaxlog_tracking.order import Stage, stage_named
-from jaxlog_tracking.views.diagnose.findings import quoted
-from jaxlog_tracking.views.layers import find_layers
 
 Role: TypeAlias = Literal["act", "unknown", "loss", "act_grads", "grads", "updates", "params"]
 

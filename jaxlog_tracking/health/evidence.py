@@ -14,12 +14,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxlog_tracking.health.findings import Finding, Kind, When
+from jaxlog_tracking.health.magnitudes import read_histograms
+from jaxlog_tracking.health.tensors import GRADIENTS, NOUNS, SIZES, Role, Tensor, parse_keys
 from jaxlog_tracking.order import region_of
 from jaxlog_tracking.runs.incidents import Incident, series_keys
 from jaxlog_tracking.runs.reader import StoredRun
-from jaxlog_tracking.views.diagnose.findings import Finding, Kind, When
-from jaxlog_tracking.views.diagnose.magnitudes import read_histograms
-from jaxlog_tracking.views.diagnose.tensors import GRADIENTS, NOUNS, SIZES, Role, Tensor, parse_keys
 
 # A tensor that stays this far below the largest of its kind may be rounding noise, as a key bias's gradient is.
 NEGLIGIBLE = 1e-5

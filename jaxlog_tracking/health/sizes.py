@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxlog_tracking.views.diagnose.evidence import LEVEL_ROWS, Evidence, Family, Floats, final_stretch
-from jaxlog_tracking.views.diagnose.findings import Finding, Kind, When, more, quoted, some
-from jaxlog_tracking.views.diagnose.tensors import GRADIENTS, NOUNS, Tensor
+from jaxlog_tracking.errors import listed
+from jaxlog_tracking.health.evidence import LEVEL_ROWS, Evidence, Family, Floats, final_stretch
+from jaxlog_tracking.health.findings import Finding, Kind, When, more, quoted
+from jaxlog_tracking.health.tensors import GRADIENTS, NOUNS, Tensor
 
 ACTIVATION_GROWTH = 100
 OTHER_GROWTH = 1000
@@ -180,7 +181,7 @@ def dead_layers(evidence: Evidence) -> tuple[list[Finding], list[Finding]]:
     remarks = []
     if frozen:
         (tensor, when, *_), keys = _origin(evidence, frozen)
-        text = f"Only zeros ever showed in {some(keys, 1)}, which is right for a frozen or unused layer."
+        text = f"Only zeros ever showed in {listed(keys, 1, quoted)}, which is right for a frozen or unused layer."
         remarks.append(replace(evidence.finding("dead", when, tensor, "", keys=keys), text=text))
     return [_dead_finding(evidence, dead)] if dead else [], remarks
 
@@ -199,7 +200,7 @@ def _dead_finding(evidence: Evidence, dead: Sequence[_Change]) -> Finding:
     if tensor.layer:
         text = f"{quoted(tensor.layer)} {'went' if before else 'was'} dead: {text}"
     if others := [each.tensor.layer for each in dead if each.tensor.layer not in (None, tensor.layer)]:
-        text += f" So have keys of {some(map(str, others))}."
+        text += f" So have keys of {listed(map(str, others), 3, quoted)}."
     return evidence.finding("dead", when, tensor, text, before=before, keys=list(keys))
 
 

@@ -1,0 +1,43 @@
+"""`jaxlog compare`: whether a run matches the one that was expected."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+
+from jaxlog_tracking.analysis.compare import ATOL, RTOL, compare
+from jaxlog_tracking.cli.command import Command
+from jaxlog_tracking.cli.flags import RUN_HELP, add_globs
+from jaxlog_tracking.runs.reader import StoredRun, folder_of, load_replicas, run_paths
+from jaxlog_tracking.views.compare import comparison_text
+
+
+def _add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("actual", metavar="ACTUAL", help=RUN_HELP)
+    parser.add_argument("expected", metavar="EXPECTED", help="the run that it should match")
+    parser.add_argument("--rtol", type=float, default=RTOL, help="relative tolerance (default: %(default)g)")
+    parser.add_argument("--atol", type=float, default=ATOL, help="absolute tolerance (default: %(default)g)")
+    add_globs(parser, "--ignore", help="keys to leave out, beside timing columns and rates")
+
+
+def _run(args: Namespace) -> int:
+    runs = _load_each([args.actual, args.expected], args.step)
+    comparison = compare(runs[args.actual], runs[args.expected], args.rtol, args.atol, args.ignore)
+    print(comparison_text(comparison))
+    return 0 if comparison.is_match else 1
+
+
+def _load_each(paths: Sequence[str], step_names: Sequence[str]) -> dict[str, list[StoredRun]]:
+    """The runs at each path. Among CSV files, a tracker's run keeps its own steps."""
+    files = [path for path in paths if not folder_of(run_paths(path)[0])] if step_names else []
+    return {path: load_replicas(path, step_names if path in (files or paths) else ()) for path in paths}
+
+
+COMMAND = Command(
+    name="compare",
+    summary="Exit with 0 if two runs match, and with 1 if they differ.",
+    examples=[
+        "jaxlog compare runs/ci expected.csv",
+        "jaxlog compare runs/ci expected.csv --rtol 1e-3 --atol 1e-6 --ignore 'grads/*'",
+    ],
+    add_arguments=_add_arguments,
+    run=_run,
+)
