@@ -1,5 +1,14 @@
-"""The way of a value from a pytree to a window's totals.
+"""Takes logged values from a pytree on the device to a window's totals on the host, without stalling the device.
 
-`select` finds the marked values, `pack` turns them into words, and `dispatch` compiles that for each kind of
-tree. The words wait on a `tape` on the device, until `fold` adds them up on the host.
+A value passes through these modules in order:
+
+- `select` finds the values to log in a tree, checks them, and makes a `Marked` of each.
+- `pack` puts the numbers of all marked values into one uint32 array, whose elements are called *words*. A `Layout`
+  on the host says which words belong to which key. `replica_axes` maps the packing over vmapped runs.
+- `dispatch` compiles the packing once for each kind of tree, so that logging from Python is one jitted call.
+- `tape` keeps the words of the latest calls in a buffer on the device, the *tape*.
+- `fold` fetches full tapes and merges their calls into `Totals`, in float64 on the host.
+
+Beside that path, `history` keeps the values of the latest single steps, and `aggregator` offers the path without a
+tracker, as `MetricAggregator`.
 """

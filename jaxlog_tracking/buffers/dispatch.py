@@ -1,8 +1,10 @@
-"""Packing a tree from Python for the price of one plain flatten and one dispatch.
+"""Makes logging a tree from Python cost one flatten and one call of a jitted function.
 
-The work of finding and packing values is done once and remembered, at three levels. `TreePacker` knows where
-the values lie in each structure. A `_Route` knows, for the types of those leaves, which stay on the host and
-which devices get the others. A `_PackFunction` is the compiled function for one set of devices.
+Finding and packing the values is slow, so it is done once and cached, at three levels:
+
+- `TreePacker` caches, for each tree structure, which leaves are logged.
+- `_Route` caches, for each combination of those leaves' types, which are packed on the host and which on a device.
+- `_PackFunction` is the jitted function that packs the leaves on one set of devices and pushes them onto a tape.
 """
 
 import functools
@@ -36,7 +38,7 @@ from jaxlog_tracking.buffers.tape import (
     replicated_beside,
 )
 from jaxlog_tracking.errors import JaxLogRuntimeError
-from jaxlog_tracking.replicas import Replicas
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tree.boundary import Retrace, picker
 from jaxlog_tracking.tree.keys import KeyClaims
 from jaxlog_tracking.tree.log import PyTree
@@ -63,18 +65,23 @@ class TreePacker:
     """Pushes the values that `choose(tree, leaves)` picks from each tree onto a window's tapes."""
 
     def __init__(
-        self, choose: Callable[[Any, Sequence[Any]], Chosen], selection: Selection, replicas: Replicas
+        self,
+        choose: Callable[[Any, Sequence[Any]], Chosen],
+        selection: Selection,
+        replicas: Replicas = NO_REPLICAS,
     ) -> None:
         self._choose, self._selection, self._replicas = choose, selection, replicas
         self._structures: dict[tuple[bool, PyTreeDef], _Structure] = {}
-        self._routes: dict[
-            Chosen, _Routes
-        ] = {}  # shared by structures that differ only in what is not logged
+        # Structures that differ only in what is not logged share their routes, and so their compiled code.
+        self._routes: dict[Chosen, _Routes] = {}
         self._latest: tuple[tuple[bool, PyTreeDef], _Structure] | None = None
-        self._registered = len(REGISTERED)
+        self._registered = len(REGISTERED)  # A later `register_value` makes the cached structures wrong.
 
     def __call__(self, tree: PyTree, label: object, window: Window, capacity: int) -> list[Push]:
-        """Dispatch the packing. The window is unchanged until the caller adds the results to it."""
+        """Start packing the tree on the device. The window is unchanged until the caller adds the results to it.
+
+        `label` is the step label or `None`, and `capacity` is about how many calls a new tape should hold.
+        """
         tree, leaves, treedef = flatten(tree)
         key, latest = (label is not None, treedef), self._latest
         if self._registered != len(REGISTERED):
@@ -91,6 +98,7 @@ class TreePacker:
         return pushes
 
     def _learn(self, key: tuple[bool, PyTreeDef], tree: PyTree, leaves: Sequence[object]) -> _Structure:
+        """Find the sites in a structure that is new, and renumber them for a list of only the logged leaves."""
         chosen = self._choose(tree, leaves)
         check_site_count(chosen.sites)
         label = chosen.label and replace(chosen.label, weight=None, stamp=None)
@@ -109,7 +117,8 @@ class TreePacker:
     ) -> list[Push]:
         route = routes.get(tuple(map(type, leaves)))
         if route is None:
-            # One type covers NumPy arrays of every rank and dtype, so these calls never find a route by types alone.
+            # `np.ndarray` says nothing of rank or dtype, so NumPy arrays always come here. Those of rank 0 become
+            # scalars, and the others are looked up by their dtype.
             leaves = [
                 leaf[()] if type(leaf) is np.ndarray and leaf.dtype != object else leaf for leaf in leaves
             ]
@@ -131,7 +140,8 @@ class TreePacker:
         ]
         if not converted:
             return _Route(chosen, example, self._selection, self._replicas, capacity)
-        # Composites that cannot enter compiled code become arrays first, which go after the other leaves.
+        # Objects of a `register_value` class that cannot be passed to `jax.jit` are converted on each call. The
+        # resulting arrays are appended to the leaves, and the sites point there.
         plain = {
             site: replace(site, positions=range(at, at + 1), composite=None)
             for at, site in enumerate(converted, len(example))
@@ -147,7 +157,7 @@ class TreePacker:
 
 
 class _Route:
-    """Sends each of some sites, whose leaves have given types, to the host or to its devices' program."""
+    """Packs sites whose leaves have given types: NumPy arrays on the host, and the rest with `_PackFunction`s."""
 
     def __init__(
         self,
@@ -165,7 +175,8 @@ class _Route:
         self._rest = Chosen(tuple(s for s in chosen.sites if not _is_host_array(s, example)), chosen.label)
         self._programs = [self._program(self._rest.sites, chosen.label, example)]
         self._by_placement: dict[Any, list[_PackFunction]] = {}
-        # Beside global arrays, JAX would take one process's own arrays for the same everywhere.
+        # With several processes, always group by device. If global arrays and a process's own went into one call,
+        # JAX would not raise, but assume that the latter are equal in all processes.
         self._distributed = jax.distributed.is_initialized()
 
     def __call__(self, leaves: Sequence[object], window: Window) -> list[Push]:
@@ -222,7 +233,8 @@ class _PackFunction:
     ) -> None:
         self.sites, self.label = sites, label
         self._selection, self._replicas = selection, replicas
-        self._keys: dict[int, str] = {}  # of the leaves that go to the device
+        # By position among the leaves: the keys of those that go to the device, and placeholders for the others.
+        self._keys: dict[int, str] = {}
         self._stand_ins: dict[int, HostNumber] = {}
         for site in sites if label is None else (*sites, label):
             self._sort_leaves(site, example)
@@ -232,19 +244,20 @@ class _PackFunction:
         }
         self._operands = picker(list(self._keys))
         self._host_values = picker(list(self._stand_ins))
-        self._sent = [
+        self._to_transfer = [
             (index, key)
             for index, (position, key) in enumerate(self._keys.items())
             if not isinstance(example[position], jax.Array)
         ]
         self._writer = TapeWriter(capacity)
-        # The inner function is traced once, although the outer one may have to ask for a longer tape.
+        # `_push` is traced again if its tape proves too short. With a jit of its own, the packing is traced once.
         self._pack = jax.jit(self._pack_operands)
         self._push = jax.jit(self._pack_and_push)
         self._host_layout = None if self._keys else self._pack_operands().layout
 
     def _sort_leaves(self, site: Site, example: Sequence[Any]) -> None:
-        may_stay = not site.composite and not site.summary and host_can_reduce(site.reduce)
+        """Decide for each of a site's leaves whether it goes to the device or stays on the host."""
+        may_stay = not site.composite and not site.collected and host_can_reduce(site.reduce)
         for position in site.needs():
             leaf, is_weight = example[position], position == site.weight
             if site.composite is None or site.is_metric or is_weight:
@@ -273,9 +286,9 @@ class _PackFunction:
         if self._host_layout is not None:
             return Push(self._host_layout, self._host_values(leaves))
         operands: Sequence[Any] = self._operands(leaves)
-        if self._sent:
+        if self._to_transfer:
             operands = list(operands)
-            for index, key in self._sent:
+            for index, key in self._to_transfer:
                 operands[index] = for_device(operands[index], key)
             # These transfers are the tracker's own, which the user's guard is not meant to catch.
             with jax.transfer_guard_host_to_device("allow"):
@@ -305,6 +318,7 @@ class _PackFunction:
 
 
 def _remember(cache: dict[Key, Item], key: Key, item: Item) -> Item:
+    """Put the item in the cache and return it. A full cache drops its oldest item."""
     if len(cache) >= _CACHE_SIZE:
         cache.pop(next(iter(cache)), None)
     cache[key] = item
@@ -318,16 +332,18 @@ def _dtype_of(number: float | np.generic) -> np.dtype:
 
 
 def _compiles(site: Site, leaves: Sequence[object]) -> bool:
+    """Whether the leaves of a `register_value` object are all numeric, and at least one is a JAX array."""
     own = [leaves[position] for position in site.positions]
     numeric = all(isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float) for leaf in own)
     return numeric and any(isinstance(leaf, jax.Array) for leaf in own)
 
 
 def _is_host_array(site: Site, leaves: Sequence[object]) -> bool:
+    """Whether the site has a NumPy array and nothing on a device, so that NumPy can reduce it."""
     own = [leaves[position] for position in site.needs()]
-    # The states in summaries and bundles are unpacked on the device, even if a checkpoint has put them on the host.
+    # Collected logs and bundles are unpacked on the device, even if a checkpoint has put them on the host.
     on_host = (
-        not (site.summary or site.bundled)
+        not (site.collected or site.bundled)
         and host_can_reduce(site.reduce)
         and not any(isinstance(leaf, jax.Array) for leaf in own)
     )
@@ -335,6 +351,7 @@ def _is_host_array(site: Site, leaves: Sequence[object]) -> bool:
 
 
 def _with_weights_beside_values(sites: Sequence[Site], leaves: Sequence[object]) -> list[Any]:
+    """The leaves, with each weight copied to its value's devices if it lies on others."""
     leaves = list(leaves)
     for site in sites:
         value = leaves[site.needs()[0]]

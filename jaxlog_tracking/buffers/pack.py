@@ -1,8 +1,12 @@
-"""From marked values to `Words`: one uint32 vector, and the `Layout` that says what each word means.
+"""Packs marked values into `Words`: one uint32 array, and the `Layout` that says what each of its elements means.
 
-Each array that enters or leaves a compiled call costs microseconds, so a step's values all travel in one. A
-key with one element per step travels raw, and the host does its arithmetic in float64. Larger arrays are
-reduced where they lie, and only their partial state travels. This code runs once per compilation.
+Each array that enters or leaves a compiled call costs microseconds, so the bits of all a step's values travel in
+one. A key with one element per step is packed *raw*, as it is, and the host does its arithmetic in float64. A
+larger array is reduced on its own device, and only the reducer's partial state is packed.
+
+`pack` is the entry. It hands each value to a `_LayoutBuilder`, which sorts the numbers into a `Section` for each
+dtype and describes their keys in `KeyGroup`s. `pack_logs` is the public form, for use in the user's own `jax.jit`.
+All of this runs while JAX traces, so once per compilation and not once per step.
 """
 
 import math
@@ -16,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlog_tracking.buffers.replica_axes import for_each_replica
 from jaxlog_tracking.buffers.select import (
     HostArray,
     HostNumber,
@@ -23,7 +28,6 @@ from jaxlog_tracking.buffers.select import (
     Selection,
     as_jax_array,
     check_key_count,
-    check_real,
     check_site_count,
     checked,
     for_device,
@@ -31,7 +35,7 @@ from jaxlog_tracking.buffers.select import (
     marked_values,
     shape_of,
 )
-from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError
+from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.order import Turn, in_computed_order
 from jaxlog_tracking.reducers.base import Partial, Reducer, collapse, measure, measure_on_host
 from jaxlog_tracking.reducers.moments import Last
@@ -46,15 +50,19 @@ _SMALL = 2048
 
 # XLA's compile time grows much faster than the number of operands in one fused operation.
 _CHUNK = 64
-# Selecting reads each array once for every array in its chunk.
+# The work of `_select` is quadratic in the number of arrays, so it gets few at a time, and only small ones.
 _CHUNK_OF_ARRAYS = 16
-_MOST_TO_SELECT = 256
+_MOST_TO_SELECT = 256  # elements in each array
 
-_Keys: TypeAlias = list[tuple[int, str]]  # keys, each with its index on the key axis
+_Keys: TypeAlias = list[tuple[int, str]]  # the keys of one value, each with its index in the split, or 0
 
 
 class Section(NamedTuple):
-    """Numbers of one dtype and kind. Only `scalars` and `arrays` take up words; the others stay on the host."""
+    """The numbers of a call that have one dtype and are stored in one way.
+
+    `scalars` and `arrays` are in the words. `host` numbers are in each call's `host_values`, and `constants` are
+    NumPy data that the layout itself holds.
+    """
 
     kind: Literal["scalars", "arrays", "host", "constants"]
     dtype: np.dtype
@@ -62,19 +70,23 @@ class Section(NamedTuple):
 
 @dataclass(frozen=True)
 class KeyGroup:
-    """Keys of one reducer that the host folds together.
+    """Keys that have the same reducer and are stored alike, so that the host can fold them in one NumPy operation.
 
-    `fields` gives a section and each key's positions in it: for `value` and perhaps `weight` if the group is
-    `raw`, and otherwise for each field of a `Partial`.
+    Attributes:
+        raw: Whether the numbers are the values themselves, and not a partial state.
+        fields: For each field of the state, its section and each key's positions in that section. A raw group has
+            the fields `value` and perhaps `weight`.
+        stamp: The place of a number that is the same as in the previous call if the values are stale.
     """
 
     reducer: Reducer
     keys: tuple[str, ...]
     raw: bool
     fields: Mapping[str, tuple[Section, Array]]
-    stamp: tuple[Section, Array] | None = None  # a number that stays the same if the values are stale
+    stamp: tuple[Section, Array] | None = None
 
     def take(self, indices: list[int]) -> "KeyGroup":
+        """The group with only the keys at these indices."""
         fields = {name: (section, at[indices]) for name, (section, at) in self.fields.items()}
         return replace(self, keys=tuple(self.keys[index] for index in indices), fields=fields)
 
@@ -84,15 +96,15 @@ class KeyGroup:
 class Layout:
     """What each of a call's words means. It is a static pytree, so a compiled function can return it."""
 
-    width: int = 0
+    width: int = 0  # the number of words
     groups: list[KeyGroup] = field(default_factory=list)
-    label: KeyGroup | None = None
+    label: KeyGroup | None = None  # the user's step label, if the call has one
     order: tuple[str, ...] = ()  # all keys, in the order in which the program computed them
     writes: list["WriteLayout"] = field(default_factory=list)
     reducers: dict[str, Reducer] = field(default_factory=dict)
-    paths: dict[str, str] = field(default_factory=dict)
-    renamed_from: dict[str, str] = field(default_factory=dict)
-    # Each key without what a split or a reducer adds.
+    paths: dict[str, str] = field(default_factory=dict)  # where each key came from, for error messages
+    renamed_from: dict[str, str] = field(default_factory=dict)  # each key as it was before `rename`
+    # For each key, that of the value it comes from: `loss` for `loss/max`.
     value_keys: dict[str, str] = field(default_factory=dict)
     turns: dict[str, Turn] = field(default_factory=dict)
     # For each section: its slice of the words, its indices among the host values, or its constants.
@@ -105,7 +117,7 @@ class WriteLayout(NamedTuple):
 
     layout: Layout
     words: slice
-    stamp: slice  # two words: how often it ran in the step, and the number of its tracker
+    stamp: slice  # its receipt, two words: how often it ran in the step, and the number of its tracker
     replica: int | None
     has_bare_values: bool
 
@@ -124,7 +136,7 @@ def pack(
     replicas: Replicas = NO_REPLICAS,
     fused: bool = False,
 ) -> Words:
-    """Pack the values and the step label. `fused` says that they are computed in the same program."""
+    """Pack the values and the step label. `fused` says that the program being traced also computes the values."""
 
     def pack_one(values: Sequence[Marked]) -> Words:
         builder = _LayoutBuilder(selection, fused)
@@ -135,13 +147,13 @@ def pack(
         return builder.finish()
 
     values = values if label is None else [*values, label]
-    operands = [(marked.value, marked.weight, marked.stamp) for marked in values]
+    operands = [marked.operands for marked in values]
 
     def pack_all(arrays: list[jax.Array]) -> Words:
         given = iter(arrays)
         traced = jax.tree.map(lambda leaf: next(given) if isinstance(leaf, jax.Array) else leaf, operands)
-        rebuilt = _with_operands(values, traced)
-        return _for_each_replica(pack_one, rebuilt, replicas) if replicas else pack_one(rebuilt)
+        rebuilt = list(map(Marked.with_operands, values, traced))
+        return for_each_replica(pack_one, rebuilt, replicas) if replicas else pack_one(rebuilt)
 
     return with_automatic_sharding(
         pack_all, [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array)]
@@ -208,15 +220,12 @@ def pack_logs(tree: PyTree) -> LogBundle:
     return LogBundle(words, tuple(map(describe, layout.groups)))
 
 
-def _with_operands(values: Sequence[Marked], operands: Sequence[tuple[Any, ...]]) -> list[Marked]:
-    return [
-        replace(marked, value=x, weight=w, stamp=stamp)
-        for marked, (x, w, stamp) in zip(values, operands, strict=True)
-    ]
-
-
 class _LayoutBuilder:
-    """Takes marked values one by one, finds room for each among the words, and notes that in a layout."""
+    """Takes marked values one by one, gives their numbers places among the words, and notes those in a layout.
+
+    `add` either keeps a value raw, puts it aside to be reduced in a batch with others of its shape, or reduces it
+    at once. `finish` reduces the batches and concatenates all sections into the words.
+    """
 
     def __init__(self, selection: Selection, fused: bool) -> None:
         self._selection, self._fused = selection, fused
@@ -232,7 +241,7 @@ class _LayoutBuilder:
     def add(self, marked: Marked) -> None:
         marked = checked(marked)
         marked = replace(marked, value=_as_operand(marked.value), weight=_as_operand(marked.weight))
-        states: dict[Reducer, Partial] = {}  # Reducers that share one then share its words.
+        states: dict[Reducer, Partial] = {}  # Reducers with the same state, such as quantiles, pack it once.
         for reducer in reducers_in(marked.reduce):
             reduced = marked.value[reducer.state.name] if isinstance(marked.value, dict) else None
             if reduced is not None:
@@ -252,7 +261,7 @@ class _LayoutBuilder:
                 self._batches[kind].append((replace(marked, value=value, weight=weight), reducer, keys))
             else:
                 if reducer.state not in states:
-                    # Summaries that `vmap` or `scan` has stacked have axes in front.
+                    # A collected log that `vmap` or `scan` has stacked has leading axes, which are merged here.
                     stacked = reduced and collapse(reduced, len(reduced.shape) - (size is not None))
                     states[reducer.state] = stacked or _measured(marked, reducer.state)
                 self._keep(self._partial_group(states[reducer.state].finished_by(reducer), keys), marked)
@@ -268,6 +277,7 @@ class _LayoutBuilder:
         )
 
     def add_label(self, marked: Marked) -> None:
+        """Add the step label, which must be one exact integer."""
         keys, value = [(0, marked.key)], _as_operand(checked(marked).value)
         if isinstance(value, dict):
             exact = [partial for partial in value.values() if partial.reducer.keeps_integers(partial.fields)]
@@ -285,6 +295,7 @@ class _LayoutBuilder:
         raise JaxLogTypeError(f"{marked.key!r} cannot label rows: it {found}.")
 
     def _claim(self, marked: Marked, reducer: Reducer, size: int | None) -> _Keys:
+        """Enter the keys that one reducer gives the value in the layout, and return them. `size` is the split's."""
         found: Iterable[tuple[int, str, str, str, Turn]]
         if marked.parts:
             found = [
@@ -305,6 +316,7 @@ class _LayoutBuilder:
         return keys
 
     def _add_batch(self, batch: list[tuple[Marked, Reducer, _Keys]]) -> None:
+        """Reduce small arrays of one shape, dtype and reducer in a single operation."""
         first, reducer, keys = batch[0]
         if len(batch) == 1:
             partial = measure(first.value, reducer, first.weight)
@@ -341,11 +353,13 @@ class _LayoutBuilder:
         return KeyGroup(partial.reducer, tuple(key for _, key in keys), False, placed)
 
     def _keep(self, group: KeyGroup, marked: Marked | None = None) -> None:
+        """File the group with those that `finish` can join it to. One with a stamp stays by itself."""
         kind: Hashable = tuple(
             (name, section, at.shape[1:]) for name, (section, at) in sorted(group.fields.items())
         )
         if marked is not None and marked.stamp is not None:
-            # The values are part of it, since two states that are logged in turn may have one count.
+            # The values' bits are mixed in, since two optimiser states that are logged alternately may have
+            # equal counters.
             words = to_words(widened(jax.tree.leaves(marked.value)[-1]))
             stamp = marked.stamp.astype(np.uint32).sum(dtype=np.uint32) + words.sum(
                 dtype=np.uint32
@@ -375,9 +389,9 @@ class _LayoutBuilder:
             if section.kind == "host":
                 layout.sections[section] = items
             elif section.kind == "constants":
-                replicas = max(map(len, items))
+                height = max(map(len, items))
                 layout.sections[section] = np.hstack(
-                    [np.broadcast_to(x, (replicas, x.shape[1])) for x in items]
+                    [np.broadcast_to(x, (height, x.shape[1])) for x in items]
                 )
             else:
                 is_flat = section.kind == "arrays"
@@ -392,6 +406,7 @@ class _LayoutBuilder:
 
 
 def _as_operand(value: object) -> Any:
+    """Wraps a Python or NumPy value as a `HostArray`, and leaves anything else as it is."""
     return (
         HostArray(host_array(value)[None])
         if isinstance(value, int | float | np.ndarray | np.generic)
@@ -416,6 +431,7 @@ def _measured(marked: Marked, reducer: Reducer) -> Partial:
 
 
 def _section_and_item(value: jax.Array | HostNumber | HostArray) -> tuple[Section, Any]:
+    """The section that a value belongs in, and what that section stores for it."""
     if isinstance(value, HostNumber):
         dtype = np.float64 if is_float(value) else np.uint64 if value.dtype == np.uint64 else np.int64
         return Section("host", np.dtype(dtype)), value.index
@@ -447,59 +463,6 @@ def _joined(groups: list[KeyGroup]) -> KeyGroup:
     return replace(groups[0], keys=tuple(key for group in groups for key in group.keys), fields=fields)
 
 
-def _for_each_replica(
-    fn: Callable[[list[Marked]], Words], values: Sequence[Marked], replicas: Replicas
-) -> Words:
-    """`fn` of one replica's values, vectorised over the replicas."""
-    operands = [(*_with_replica_axis(marked, replicas), marked.stamp) for marked in values]
-    leaves, treedef = jax.tree.flatten(operands)
-    mapped = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and leaf.ndim}
-
-    def one(mapped: dict[int, jax.Array]) -> Words:
-        traced = jax.tree.unflatten(treedef, [mapped.get(index, leaf) for index, leaf in enumerate(leaves)])
-        return fn(_with_operands(values, traced))
-
-    return jax.vmap(one, axis_size=replicas.size)(mapped)
-
-
-def _with_replica_axis(marked: Marked, replicas: Replicas) -> tuple[Any, Any]:
-    """The value and the weight, each either one number for all replicas, or with one axis for them."""
-
-    def flat(x: Any) -> Any:
-        is_nested = len(replicas) > 1 and shape_of(x)
-        return x.reshape(replicas.size, *x.shape[len(replicas) :]) if is_nested else x
-
-    value, weight = marked.value, marked.weight
-    if isinstance(value, dict):
-        for partial in value.values():
-            _check_axes(repr(marked.key), partial.shape[: None if marked.split is None else -1], replicas)
-        return {name: partial.map(flat) for name, partial in value.items()}, None
-    check_real(value, repr(marked.key))
-    if shape_of(value) or (isinstance(value, jax.Array) and not marked.shared):
-        _check_axes(repr(marked.key), value.shape, replicas)
-    if shape_of(weight):
-        given = tuple(size if own == 1 else own for own, size in zip(weight.shape, replicas, strict=False))
-        if given != replicas:
-            _check_axes(f"the weight of {marked.key!r}", weight.shape, replicas)
-        xp = jnp if isinstance(weight, jax.Array) else np
-        weight = xp.broadcast_to(weight, (*replicas, *weight.shape[len(replicas) :]))
-
-    def operand(x: Any) -> Any:
-        if not isinstance(x, np.ndarray) or not x.ndim:
-            return x
-        return jnp.asarray(for_device(x, marked.key)) if marked.needs_device else HostArray(host_array(x))
-
-    return operand(flat(value)), operand(flat(weight))
-
-
-def _check_axes(subject: str, shape: tuple[int, ...], replicas: Replicas) -> None:
-    if shape[: len(replicas)] != replicas:
-        raise JaxLogValueError(
-            f"With replicas={replicas}, {subject} needs {replicas.axes_needed}, and has shape {shape}. "
-            "Compute it under the vmap over the replicas, or use jnp.broadcast_to."
-        )
-
-
 def stack_arrays(arrays: Sequence[jax.Array], computed: bool) -> jax.Array:
     """`jnp.stack(arrays)`. `computed` says that they are results, and not arguments, of the program."""
     if not computed or arrays[0].size > _MOST_TO_SELECT:
@@ -508,7 +471,7 @@ def stack_arrays(arrays: Sequence[jax.Array], computed: bool) -> jax.Array:
 
 
 def _in_chunks(join: Callable[..., jax.Array], arrays: Sequence[jax.Array], size: int = _CHUNK) -> jax.Array:
-    """`join(*arrays)`, for a `join` whose results concatenate."""
+    """`join(*arrays)`, computed for `size` arrays at a time and concatenated, to keep the compile time low."""
     if len(arrays) <= size:
         return join(*arrays)
     chunks = [join(*arrays[start : start + size]) for start in range(0, len(arrays), size)]
@@ -526,13 +489,14 @@ def _stack(*arrays: jax.Array) -> jax.Array:
 
 @jax.jit
 def _select(*arrays: jax.Array) -> jax.Array:
-    """Stacks by a tree of selects, which on a CPU fuses into one loop with what computes the arrays.
+    """`jnp.stack(arrays)`, written as a binary tree of selects.
 
-    Stacking them plainly leaves a kernel for each, which is many times slower to compile and to run.
+    On a CPU, XLA fuses the selects into one loop with the code that computes the arrays. A plain stack leaves a
+    kernel for each array, which is many times slower to compile and to run.
     """
-    count = len(arrays)
-    index = lax.broadcasted_iota(jnp.int32, (count, *arrays[0].shape), 0)
-    options, bit = [lax.broadcast(array, (count,)) for array in arrays], 1
+    size = len(arrays)
+    index = lax.broadcasted_iota(jnp.int32, (size, *arrays[0].shape), 0)
+    options, bit = [lax.broadcast(array, (size,)) for array in arrays], 1
     while len(options) > 1:
         is_odd = (index & bit) != 0
         pairs = zip(options[::2], options[1::2], strict=False)

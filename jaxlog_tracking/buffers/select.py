@@ -1,6 +1,12 @@
-"""Which values a call logs, and under which keys.
+"""Decides which values of a tree are logged and under which keys, and checks those values.
 
-The tracker's `Selection` and the tree's `Log` nodes decide. Each value then becomes a `Marked`, checked here.
+It works in two stages. The first looks only at the tree's structure, so its result can be cached: `choose_for_log`
+and `choose_for_write` return the `Site`s, or places in the tree, that the user's `Selection` keeps. The second runs
+while JAX traces: `marked_values` reads the leaves at those sites and makes a `Marked` of each, which is what `pack`
+takes. The checks of values and weights, and the conversion of host numbers, are at the end of the file.
+
+A *bare* value is one outside any `Log`. A *label* is an integer from the user that a row shows in place of the
+tracker's own count of steps.
 """
 
 import itertools
@@ -9,7 +15,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -31,10 +37,10 @@ MAX_KEYS = 20_000
 Patterns: TypeAlias = str | Iterable[str] | None
 
 
-def check_key_count(count: int, latest: str) -> None:
-    if count > MAX_KEYS:
+def check_key_count(keys: int, latest: str) -> None:
+    if keys > MAX_KEYS:
         raise JaxLogValueError(
-            f"With {latest!r} there are at least {count:,} keys, and the limit is {MAX_KEYS:,}. Leave some out "
+            f"With {latest!r} there are at least {keys:,} keys, and the limit is {MAX_KEYS:,}. Leave some out "
             "with include or exclude, or use reduce='histogram' in place of a split over a long axis."
         )
 
@@ -49,11 +55,14 @@ class Selection:
 
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
-    renames: tuple[tuple[str, str], ...] = ()  # with the longest first
-    prefix: str = ""
+    renames: tuple[
+        tuple[str, str], ...
+    ] = ()  # (old, new); a longer `old` comes before one that it begins with
+    prefix: str = ""  # what goes before the keys of a phase, such as "eval/"
 
     @classmethod
     def of(cls, include: Patterns, exclude: Patterns, rename: Mapping[str, str] | None = None) -> "Selection":
+        """From the tracker's arguments of these names."""
         rename = {} if rename is None else rename
         if not isinstance(rename, Mapping) or not all(
             isinstance(a, str) and a.strip("/") and isinstance(b, str) for a, b in rename.items()
@@ -69,13 +78,14 @@ class Selection:
         )
 
     def renamed(self, key: str) -> str:
+        """The key after the first `rename` rule that matches its start."""
         for old, new in self.renames:
             if key == old or key.startswith(old + "/"):
                 return column_key(join(new, key[len(old) + 1 :]) or ROOT_KEY)
         return key
 
     def with_prefix(self, key: str) -> str:
-        """The key in a row, of one that is renamed already. A rule may also begin with a phase's name."""
+        """A renamed key with the phase's prefix. It is renamed again, since a rule may begin with that prefix."""
         return self.renamed(self.prefix + key) if self.prefix else key
 
     @property
@@ -84,7 +94,10 @@ class Selection:
 
     @property
     def packing(self) -> str:
-        """Selections of one tracker that are equal in this pack a tree alike, and so share compiled code."""
+        """A cache key for compiled code: two selections of one tracker with the same `packing` pack a tree alike.
+
+        The prefix matters only if there are globs, which are matched against the key with its prefix.
+        """
         return "" if self.keeps_all else self.prefix
 
     def _matches(self, globs: Sequence[str], *keys: str) -> bool:
@@ -94,10 +107,11 @@ class Selection:
         return self._matches(self.exclude, *keys)
 
     def keeps(self, *keys: str) -> bool:
+        """Whether `include` matches any of these names for one value, and `exclude` none."""
         return (self.include is None or self._matches(self.include, *keys)) and not self.excludes(*keys)
 
     def may_keep(self, key: str, reduce: Reduce, split: int | None) -> bool:
-        """Whether a value can give a key, as far as that is known without its shape."""
+        """False if none of a value's keys can be kept. The keys of a split depend on a shape, not yet known here."""
         if split is None:
             return any(self.keeps(key, column_key(key, reduce, reducer)) for reducer in reducers_in(reduce))
         if any(f"{old}/".startswith((f"{key}/", f"{self.prefix}{key}/")) for old, _ in self.renames):
@@ -107,13 +121,14 @@ class Selection:
         return self.keeps(key) or any(self._may_match_below(glob, key) for glob in self.include or ())
 
     def _may_match_below(self, glob: str, key: str) -> bool:
+        """Whether the glob might match some key that begins with `key/`."""
         below, literal = self.with_prefix(self.renamed(key)) + "/", re.split(r"[*?\[]", glob)[0]
         return literal.startswith(below) or (literal != glob and below.startswith(literal))
 
     def columns(
         self, key: str, reduce: Reduce, reducer: Reducer, size: int | None
     ) -> Iterator[tuple[int, str]]:
-        """Each kept key of one reducer, with its index in a split of that size, or 0."""
+        """The kept keys that one reducer gives a value, as `(index in the split, key)`. Without a split it is 0."""
         if size is not None and self.keeps_all:
             check_key_count(size, key)
         for index in [None] if size is None else range(size):
@@ -128,7 +143,7 @@ class Chosen:
 
     sites: tuple[Site, ...]
     label: Site | None = None
-    overlooked: tuple[str, ...] = ()  # bare scalars that the user may well have meant to log
+    overlooked: tuple[str, ...] = ()  # the keys of scalars beside a `Log`: not logged, and perhaps by mistake
 
     @property
     def all_sites(self) -> tuple[Site, ...]:
@@ -160,13 +175,18 @@ def choose_for_log(
 
 
 def choose_for_write(tree: PyTree, selection: Selection) -> Chosen:
-    """Every value. Those outside a `Log` are kept as they are."""
+    """What `tracker.write` takes: every value. Those outside a `Log` get the reducer "last"."""
     found = survey(tree)
     return Chosen(kept([*(replace(site, reduce="last") for site in found.bare), *found.logged], selection))
 
 
 def without_media(tree: PyTree, selection: Selection) -> tuple[Any, dict[str, tuple[str, Media]], KeyClaims]:
-    """The tree with `None` for each media value; the kept ones by key, with their key before renaming; their claims."""
+    """Take the images, texts and other media out of a tree, as they are saved without being packed.
+
+    Returns:
+        The tree with `None` in their places; `{key: (key before renaming, value)}` for those that the selection
+            keeps; and the claims on those keys, against which the keys of the numbers are checked.
+    """
     tree, leaves, treedef = flatten(tree)
     media: dict[str, tuple[str, Media]] = {}
     claims = KeyClaims()
@@ -183,6 +203,8 @@ def without_media(tree: PyTree, selection: Selection) -> tuple[Any, dict[str, tu
 
 
 def kept(sites: Sequence[Site], selection: Selection) -> tuple[Site, ...]:
+    """The sites that may give a key which the selection keeps."""
+
     def is_kept(site: Site) -> bool:
         if site.value_key is not None:
             return selection.keeps(site.value_key, column_key(site.key))
@@ -192,10 +214,12 @@ def kept(sites: Sequence[Site], selection: Selection) -> tuple[Site, ...]:
 
 
 def is_step_key(key: str, step_key: str | None, selection: Selection) -> bool:
+    """Whether `key`, once renamed, is the one that the user has named as `step_key`."""
     return step_key in (selection.renamed(key), selection.renamed(column_key(key)))
 
 
 def find_label(found: Survey, step_key: str | None, selection: Selection) -> Site | None:
+    """The site of the value that labels the rows, if the tree has one."""
     if step_key is None:
         return None
     return next(
@@ -215,12 +239,29 @@ def _is_scalar(leaf: object) -> bool:
     return isinstance(leaf, int | float)
 
 
+class Write(NamedTuple):
+    """One `tracker.write` that was traced inside a compiled step."""
+
+    number: int  # tells the writes apart, and rises in the order in which they were traced
+    replica: int | None  # its `replica=` argument
+    has_bare_values: bool  # whether it was given values outside any `Log`
+
+
+class WritePart(NamedTuple):
+    """Says that a value belongs to a write, and so goes into that write's row and not into the step's window."""
+
+    write: Write
+    # One of the values to write, the `step=` argument, or the number of the tracker that was called.
+    role: Literal["value", "label", "tracker"]
+
+
 @dataclass(frozen=True)
 class Marked:
     """A value that is to be logged, with its key and options.
 
-    `value` is an array or a number. For values that are reduced already it is a `{state's name: Partial}`,
-    with one key axis if `split` is set. `path` says where it came from, for error messages.
+    `value` is an array or a number. If it has been reduced already, it is a dict with a `Partial` for each kind of
+    state that its reducers need, and if `split` is set, their last axis runs over the indices of the split. `path`
+    says where it came from, for error messages.
     """
 
     key: str
@@ -230,10 +271,22 @@ class Marked:
     weight: Any = None
     split: int | None = None
     shared: bool = False  # whether one device scalar may stand for all replicas
-    # Of a `PackedLog` or a bundle: the kept sites, each an index on the value's last axis.
+    # If `value` holds many keys along its last axis, as in a `PackedLog` or a `LogBundle`: the kept ones.
     parts: tuple[Site, ...] = ()
-    stamp: jax.Array | None = None  # if it and the value are as in the call before, the value is stale
-    turn: Turn = UNKNOWN_TURN
+    # A counter that changes when the value is computed anew. If neither has changed since the previous call, the
+    # value is stale, and is not counted again.
+    stamp: jax.Array | None = None
+    turn: Turn = UNKNOWN_TURN  # when the program computed it
+    part_of: WritePart | None = None
+
+    @property
+    def operands(self) -> tuple[Any, Any, Any]:
+        """Its attributes that may hold arrays, as a pytree that can be passed through a JAX transformation."""
+        return self.value, self.weight, self.stamp
+
+    def with_operands(self, operands: tuple[Any, Any, Any]) -> "Marked":
+        value, weight, stamp = operands
+        return replace(self, value=value, weight=weight, stamp=stamp)
 
     @property
     def needs_device(self) -> bool:
@@ -246,7 +299,7 @@ class Marked:
 
 
 def host_can_reduce(reduce: Reduce) -> bool:
-    """Whether NumPy can reduce a value, which needs batched reducers."""
+    """Whether NumPy can do the reducing. Only the reducers that are `batched` work on NumPy arrays."""
     return all(reducer.batched for reducer in reducers_in(reduce))
 
 
@@ -276,7 +329,10 @@ def marked_at(site: Site, leaves: Sequence[object], replicas: Replicas = NO_REPL
 def marked_values(
     sites: Sequence[Site], leaves: Sequence[Any], replicas: Replicas = NO_REPLICAS
 ) -> list[Marked]:
-    """While tracing: the values at the sites. Those that share an array stay together, which compiles far faster."""
+    """While tracing: the values at the sites.
+
+    Sites that are indices into one array become a single `Marked`, which compiles far faster than one for each.
+    """
     values = []
     for _, group in itertools.groupby(
         sites, lambda site: (site.positions.start, site.part is None, id(site.bundled))
@@ -301,7 +357,10 @@ def label_at(site: Site | None, leaves: Sequence[object]) -> Marked | None:
 
 @dataclass(frozen=True)
 class HostNumber:
-    """Stands for the Python or NumPy number that each call leaves at `index` in its tuple of host values."""
+    """A placeholder for a Python or NumPy number, which never goes to the device.
+
+    The number differs from call to call, so each call keeps it on the host, at `index` in its `host_values`.
+    """
 
     index: int
     dtype: np.dtype
@@ -310,7 +369,7 @@ class HostNumber:
 
 @dataclass(frozen=True)
 class HostArray:
-    """Numbers on the host that are known while packing. `data` has one more axis in front, for replicas."""
+    """NumPy data that is packed on the host. `data` has an extra leading axis, of size 1 or one per replica."""
 
     data: np.ndarray
 
@@ -364,6 +423,7 @@ def _check_broadcasts(key: str, weight: tuple[int, ...], value: tuple[int, ...])
 
 
 def check_real(value: object, subject: str) -> None:
+    """Raise unless the value is a real number or an array of them. `subject` begins the error message."""
     if isinstance(value, int | float):
         return
     if isinstance(value, jax.Array | np.ndarray | np.generic | HostNumber | HostArray):
@@ -388,6 +448,7 @@ def _is_real(dtype: Any) -> bool:
 
 
 def _way_out(value: object, dtype: Any) -> str:
+    """Advice on what to do with a value that cannot be logged."""
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return "It is a PRNG key: keep it outside the Log."
     if jnp.issubdtype(dtype, jnp.complexfloating):
@@ -419,5 +480,5 @@ def for_device(value: object, key: str) -> Array:
 
 def as_jax_array(value: object, key: str) -> jax.Array:
     if isinstance(value, int) and abs(value) > np.iinfo(jnp.result_type(int)).max:
-        value = as_float(value)  # such as a count of operations
+        value = as_float(value)  # too large for JAX's integers, as a number of FLOPs may be
     return jnp.asarray(for_device(value, key))

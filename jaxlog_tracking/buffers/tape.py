@@ -1,10 +1,13 @@
-"""The tape: a buffer on the device with the words of the latest calls, oldest first.
+"""The tape: an array on the device that holds the packed words of the latest calls, oldest first.
 
-Pushing a call's words shifts the older ones along, so a tape has no cursor, is never cleared, and takes words
-of any width. It is not donated either. That costs a small copy per step, and in return the previous tape is
-still whole after a Ctrl-C in mid-call or a step that fails on the device.
+With it, the host fetches the values of hundreds of steps in one transfer. A push drops words from the front of the
+array and appends the new ones. So a tape needs no write index, is never cleared, and takes calls of any width. The
+array is not donated. That costs a small copy per step, and in return the previous array is still whole after a
+Ctrl-C in mid-call or a step that fails on the device.
 
-A `Window` notes which calls lie on which tapes. Nothing here waits for the device.
+`TapeWriter` does the push inside a jitted function, and the caller describes the outcome in a `Push`. A `Window`
+takes the pushes, and keeps a `Tape` for each array, with a `Call` for each push on it, until they are handed over
+to `fold`. Its `KeyBook` checks the keys. Nothing here waits for the device.
 """
 
 import itertools
@@ -29,8 +32,8 @@ MAX_CALLS = 512
 _MIN_CALLS = 32
 _MAX_WORDS = 2**20
 
-# A step that fails on the device takes every later tape with it. Earlier tapes are kept to fall back on,
-# as densely as this many words allow.
+# If a step fails on the device, all later versions of the tape's array are unreadable. So earlier versions are kept
+# to fall back on, after as many of the calls as fit in this many words.
 _FALLBACK_WORDS = 2**21
 
 Job = TypeVar("Job")
@@ -41,14 +44,14 @@ class Call(NamedTuple):
     """What the host knows of one call whose words are on a tape."""
 
     layout: Layout
-    step: int
+    step: int  # the count of steps at the time, whatever label the row will show
     serial: int  # orders the calls within one step
     host_values: tuple[Any, ...] = ()  # the Python and NumPy numbers, which never went to the device
-    fallback: jax.Array | None = None  # now and then, the tape's array as this call left it
+    fallback: jax.Array | None = None  # the tape's array just after this call, if that version is kept
 
 
 class Push(NamedTuple):
-    """One dispatch, and the tape's array before and after it. Values that are all on the host need no writer."""
+    """The outcome of one dispatch, with the tape's array before and after. Values all on the host have no writer."""
 
     layout: Layout
     host_values: tuple[Any, ...] = ()
@@ -59,20 +62,22 @@ class Push(NamedTuple):
 
 @dataclass(slots=True)
 class Tape:
-    """Calls whose words are, in order, the last of `array`."""
+    """An array of words, and the calls that were pushed onto it. Their words are at the end of the array, in order."""
 
     writer: "TapeWriter | None"
     array: Array | None
-    room: int = 0  # the words that can still be pushed before the first call's are lost
-    stride: int = 1  # the calls between two fallbacks
+    free_words: int = 0  # how many can still be pushed before the first call's words drop off the front
+    fallback_every: int = 1  # one in this many calls keeps a `fallback`
     calls: list[Call] = field(default_factory=list)
 
     def words_held(self) -> int:
-        copies = 1 if self.writer is None else 1 + len(self.calls) // self.stride
+        """The memory that the tape takes up, in words, with its fallbacks."""
+        copies = 1 if self.writer is None else 1 + len(self.calls) // self.fallback_every
         return 0 if self.array is None else int(self.array.size) * copies
 
 
 def calls_that_fit(wanted: int, words_per_call: int) -> int:
+    """How many calls one buffer holds: `wanted`, unless that would make it too large."""
     return max(1, min(wanted, _MAX_WORDS // max(1, words_per_call)))
 
 
@@ -93,10 +98,10 @@ class TapeWriter:
             return tape
         width = words.shape[-1]
         length = calls_that_fit(self._capacity, words.size) * width
-        # How many words a call has is not known before it is traced.
+        # The width is known only now, during tracing. If the tape is too short, ask to be traced with a longer one.
         if tape is None or tape.shape[-1] < max(width, length // 2):
             raise Retrace((*words.shape[:-1], length))
-        # Gathered first, since the compiler would otherwise shard the whole tape like them, and gather that.
+        # The words are replicated first. Otherwise XLA would shard the whole tape like them, and then gather it.
         return _replicated(jnp.concatenate([tape[..., width:], _replicated(words)], axis=-1))
 
 
@@ -115,9 +120,10 @@ def dispatch_again(
     tape: jax.Array | None,
     operands: object,
 ) -> tuple[jax.Array | None, Result]:
-    """After `dispatch(tape)` raised: a tape that is long enough and lies beside the operands, and its result.
+    """After `dispatch(tape)` has raised `error`: try again with a blank tape, and return that tape and the result.
 
-    An error that has nothing to do with the tape is raised.
+    A `Retrace` says that the tape was too short. A `ValueError` may mean that it is on other devices than the
+    operands. An error that a new tape cannot mend is raised.
     """
     beside = replicated_beside(operands)
 
@@ -157,7 +163,7 @@ def devices_of(array: Any) -> tuple[Any, ...] | None:
 
 
 def replicated_beside(operands: Any) -> Sharding | None:
-    """Where a small array must lie to share a computation with a pytree of arrays or shardings."""
+    """A replicated sharding that lets a small array into one computation with these arrays or shardings."""
     shardings = [
         x if isinstance(x, Sharding) else x.sharding
         for x in jax.tree.leaves(operands)
@@ -171,7 +177,7 @@ def replicated_beside(operands: Any) -> Sharding | None:
         return NamedSharding(mesh, PartitionSpec())
     if not shardings:
         return None
-    # Not the operand's own kind of memory, which may be the host's.
+    # The operand may have been offloaded to host memory, so ask for the device's default memory.
     beside: Sharding = shardings[0].with_memory_kind(
         next(iter(shardings[0].device_set)).default_memory().kind
     )
@@ -179,9 +185,10 @@ def replicated_beside(operands: Any) -> Sharding | None:
 
 
 class KeyBook:
-    """The reducer of each key so far, since a window could not merge a mean with a maximum.
+    """Checks the keys of new layouts against those seen so far.
 
-    `run_keys` has the keys of the whole run, each with what it was renamed from. All of a run's books add to it.
+    A key must keep its reducer, since a window could not merge a mean with a maximum. `run_keys` is shared by all
+    the books of a run, and maps each of the run's keys to what it was before `rename`.
     """
 
     def __init__(self, run_keys: dict[str, str], selection: Selection) -> None:
@@ -203,7 +210,6 @@ class KeyBook:
 
     def count_keys(self, renamed_from: Mapping[str, str]) -> None:
         """Add keys to those of the run, unless that passes the limit or one key would have two sources."""
-
         new: dict[str, str] = {}
         for key, source in renamed_from.items():
             key, source = self._selection.with_prefix(key), self._selection.prefix + source
@@ -217,10 +223,11 @@ class KeyBook:
 
 
 class Window:
-    """The calls that have not been handed over for folding yet. Its user does the locking.
+    """The tapes with the calls that have not been handed over for folding yet. It is not thread-safe by itself.
 
     Attributes:
-        crowded: Whether to hand the tapes over before the window ends.
+        crowded: Whether a tape is full, or there are many, so that they should be handed over before the window
+            ends.
     """
 
     def __init__(self, selection: Selection, run_keys: dict[str, str]) -> None:
@@ -231,42 +238,41 @@ class Window:
         self._serial = 0
 
     def array_of(self, writer: TapeWriter) -> Array:
-        """What this writer's next words are to be pushed onto. `None` asks for a blank tape."""
+        """The array onto which this writer's next words are to be pushed, or `None` if it needs a blank one."""
         tape = self._open.get(writer)
         array: Array = writer.spare if tape is None else tape.array
         if array is not None and array.is_ready():
             try:
                 array.block_until_ready()
-            except (
-                RuntimeError
-            ):  # The device failed in the call that made it, and would fail any that it is given to.
+            except RuntimeError:
+                # The call that made this array failed on the device, and so would any call that is given it.
                 return None
         return array
 
     def add(self, pushes: Sequence[Push], step: int) -> None:
-        """Note a call's dispatches."""
+        """Note the pushes of one call, made when the count of steps was `step`. This runs on every step."""
         for layout, host_values, writer, before, after in pushes:
             tape, width = self._open.get(writer), layout.width
-            if tape is None or tape.array is not before or tape.room < width:
+            if tape is None or tape.array is not before or tape.free_words < width:
                 tape = self._open_tape(writer, after, width)
             self._serial = serial = self._serial + 1
-            count = len(tape.calls) + 1
-            # A named tuple's own constructor would be a good part of what a call costs.
+            held = len(tape.calls) + 1
+            # `Call(...)` runs Python code, which would be a good part of the cost of logging a step.
             call = tuple.__new__(
-                Call, (layout, step, serial, host_values, None if count % tape.stride else after)
+                Call, (layout, step, serial, host_values, None if held % tape.fallback_every else after)
             )
-            # Python handles signals only around calls and loops, so a Ctrl-C cannot come between these.
+            # Python handles signals only around calls and loops, so a Ctrl-C cannot come between these lines.
             tape.array = after
-            tape.room = room = tape.room - width
+            tape.free_words = free_words = tape.free_words - width
             tape.calls.append(call)
-            if room < width or count >= MAX_CALLS:
+            if free_words < width or held >= MAX_CALLS:
                 self.crowded = True
 
     def _open_tape(self, writer: TapeWriter | None, array: jax.Array | None, width: int) -> Tape:
         tape = Tape(writer, array)
         if array is not None:
-            tape.room = array.shape[-1]
-            tape.stride = 1 + array.size * (tape.room // max(1, width)) // _FALLBACK_WORDS
+            tape.free_words = array.shape[-1]
+            tape.fallback_every = 1 + array.size * (tape.free_words // max(1, width)) // _FALLBACK_WORDS
         if writer is not None:
             writer.spare = array
         self.crowded |= writer in self._open or len(self.tapes) >= 64
@@ -280,7 +286,7 @@ class Window:
         put(job)
 
     def add_fetched(self, words: np.ndarray, layout: Layout, steps: range) -> None:
-        """Note a call for each step, from words that are on the host already, with the axes (replica, word)."""
+        """Note a call for each step, whose words are on the host already. `words` has the axes (replica, word)."""
         first, self._serial = self._serial + 1, self._serial + len(steps)
         same = itertools.repeat
         calls = list(

@@ -1,6 +1,7 @@
-"""Every statistic that the package computes, and the names by which users ask for them.
+"""The reducers, which turn many numbers into one value, and the names by which users ask for them.
 
-A reducer is a class that `base.Reducer` describes. Listing one here gives it a name.
+`base` defines the interface, `Reducer`, and `numerics` has the arithmetic that reducers share. The reducers
+themselves are in `moments`, `histogram`, `quantiles` and `merging`. Listing one here gives it a name.
 """
 
 from typing import NamedTuple
@@ -31,7 +32,7 @@ REDUCERS: dict[str, Reducer] = {
 
 
 class Statistic(NamedTuple):
-    """How `watch` reduces one array in one step, and then the steps of a window."""
+    """What a name in `stats=` stands for: a reducer for one array in one step, and one for the steps of a window."""
 
     of_array: Reducer
     of_window: str = "mean"

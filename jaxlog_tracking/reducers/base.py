@@ -1,4 +1,4 @@
-"""`Reducer`, the interface of every statistic, and `Partial`, the state that a reducer keeps.
+"""`Reducer`, the interface for turning many numbers into one value, and `Partial`, the state that a reducer keeps.
 
 A reducer measures an array into a few fields, merges the fields of several arrays, and finishes them into a
 value. So a window needs fixed memory, however many elements and steps it has.
@@ -53,7 +53,7 @@ LARGE = 2**15
 
 
 class Reducer:
-    """A statistic of all the elements of all the steps in a window. Pass an instance as `reduce=`.
+    """Makes one value of all the elements of all the steps in a window. Pass an instance as `reduce=`.
 
     Define `name`, `measure` and `finish`. Instances are static under `jax.jit`, so they must be hashable and
     must not change; a frozen dataclass is the easy way.

@@ -127,19 +127,19 @@ class Merge(Reducer):
         return f"'merge' of {node[0].__name__}" if node else "'merge'"
 
 
-def partial_of_metric(key: str, metric: Any, weight: Any, split: int | None, replica_axes: int) -> Partial:
+def partial_of_metric(key: str, metric: Any, weight: Any, split: int | None, kept_axes: int) -> Partial:
     """The state of a metric. Its key axes are the leading axes that `vmap` or `scan` gave it, with `split` last."""
     return with_automatic_sharding(
-        lambda metric, weight: _partial_of(key, metric, weight, split, replica_axes), metric, weight
+        lambda metric, weight: _partial_of(key, metric, weight, split, kept_axes), metric, weight
     )
 
 
-def _partial_of(key: str, metric: Any, weight: Any, split: int | None, replica_axes: int) -> Partial:
+def _partial_of(key: str, metric: Any, weight: Any, split: int | None, kept_axes: int) -> Partial:
     leaves, treedef = jax.tree.flatten(metric)
     try:
         # Widened, since a sum of many bfloat16 metrics would stop growing.
         leaves = [jax.lax.stop_gradient(widened(jnp.asarray(leaf))) for leaf in leaves]
-        at_least = min(replica_axes + (split is not None), *(leaf.ndim for leaf in leaves))
+        at_least = min(kept_axes + (split is not None), *(leaf.ndim for leaf in leaves))
         reducer, shape, is_certain = _unstacked(treedef, leaves, at_least, _empty_shapes(metric))
         reducer.prepare()
     except Exception as error:

@@ -1,7 +1,16 @@
-"""Logging from inside compiled code.
+"""Logging from inside traced code: `record`, `record_grad`, `scope`, `collect` and `debug_callback`.
 
-`record` binds a marker, which is one of the `primitives`. A collector traces its function, and the
-`interpreter` evaluates the jaxpr again to turn each marker into an output, with `rules` for the primitives that
-hold jaxprs of their own. `owners` then gives each value its key, and `activations` does so for those of `probe`.
-`turns` says when each was computed. All that leans on the insides of JAX, Flax or Equinox is in `hooks`.
+`record` cannot return its value to the caller through layers of `jit`, `scan` and `grad`. So it leaves a *marker*,
+an equation without outputs, in the jaxpr. A *collector* (`collect`, `tracker.jit` or `tracker.scan`) traces its
+function, and then evaluates the jaxpr once more, turning each marker into an extra output, called a *record*.
+
+- `record` has the public functions, and `collect_marked`, which runs the stages below.
+- `primitives` defines the markers and records, and what `vmap` and `grad` do to them.
+- `interpreter` evaluates a jaxpr and gathers its records.
+- `rules` gets records out of nested jaxprs: calls, loops, branches and custom derivatives.
+- `owners` gives each record its key, and `activations` does that for the records of `probe`.
+- `turns` puts the keys in the order in which they were computed.
+
+Beside these, `in_place` lets a traced step change Flax NNX objects, and `callback` has `debug_callback`. All that
+depends on the insides of JAX, Flax or Equinox is in `hooks`.
 """

@@ -1,7 +1,10 @@
-"""From the records of `probe` to keys, and to one number for each statistic and step.
+"""Turns the records of `probe` into keyed values: one for each module, each name in `stats=`, and each step.
 
-A module's path is known when it is called, but its index in a stack of layers is not: one trace of a scan's body
-stands for all layers. The scan gives the record an axis of layers, and here each index goes into the path.
+A module's path is known when it is called, but its index in a stack of layers is not, because one trace of a scan's
+body stands for all layers. The scan gives the record an axis of layers, and here each index goes into the path.
+
+`activation_values` is the entry. `_outputs` matches each record's axes to its stacks, `_stat_keys_of` makes the
+keys, and `_marked` finishes the partial states into numbers.
 """
 
 import functools
@@ -24,24 +27,23 @@ from jaxlog_tracking.reducers import REDUCERS, STATISTICS
 from jaxlog_tracking.reducers.base import Partial, Reducer, merge
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
 from jaxlog_tracking.rows import matches
-from jaxlog_tracking.tracing.owners import check_replicas
-from jaxlog_tracking.tracing.primitives import Activation, Owner, Probe, Recorded, Stacked
+from jaxlog_tracking.tracing.primitives import Activation, Owner, ProbeCall, Recorded, Stacked
 from jaxlog_tracking.tracing.turns import Timed, Timing, timing_of
 from jaxlog_tracking.tree.keys import join
 
 
 @dataclass(frozen=True)
 class Finished(Marked):
-    """A statistic of all that a module returned in one step. Its `reduce` is for the steps of a window."""
+    """One number, such as a norm, for all that a module returned in a step. `reduce` merges the steps of a window."""
 
 
 def reducer_of(stat: str) -> Reducer:
-    """What measures a module's outputs within one step."""
+    """The reducer that measures a module's outputs within one step, for a name in `stats=`."""
     return REDUCERS[stat] if _stays_partial(stat) else STATISTICS[stat].of_array
 
 
 def _stays_partial(stat: str) -> bool:
-    """A window's histogram is of all its elements, so the steps' states go on to be merged."""
+    """True for histograms. That of a window is of all its elements, so a step's state is merged and not finished."""
     return STATISTICS[stat].of_window == stat
 
 
@@ -67,30 +69,30 @@ class _Output(NamedTuple):
         return timing_of(self.record, [int(at) for at in np.unravel_index(index, self.record.layers)])
 
 
-class _Series(NamedTuple):
-    """One statistic of one output, with the key of each layer. A layer that is not wanted has none."""
+class _StatKeys(NamedTuple):
+    """One name in `stats=` for one output, with its key in each layer, or `None` where that key is not wanted."""
 
     stat: str
     keys: tuple[str | None, ...]
 
 
 def activation_values(records: Sequence[Recorded], wanted: Callable[[str], bool]) -> list[Timed]:
-    """A marked value for each key that the records of probes give and that is `wanted`."""
+    """A marked value for each key that the records of `probe` give and that is `wanted`."""
     outputs = _outputs(records)
     _warn_of_idle_probes(records, outputs)
     modules = {output.path[:depth] for output in outputs for depth in range(len(output.path) + 1)}
-    groups: dict[_Series, list[_Output]] = defaultdict(list)
+    groups: dict[_StatKeys, list[_Output]] = defaultdict(list)
     for output in outputs:
-        for series in _series_of(output, modules, wanted):
-            groups[series].append(output)
-    by_stat: dict[str, list[tuple[_Series, _Output, Partial]]] = defaultdict(list)
-    for series, group in groups.items():
-        key = next(filter(None, series.keys))
+        for stat_keys in _stat_keys_of(output, modules, wanted):
+            groups[stat_keys].append(output)
+    by_stat: dict[str, list[tuple[_StatKeys, _Output, Partial]]] = defaultdict(list)
+    for stat_keys, group in groups.items():
+        key = next(filter(None, stat_keys.keys))
         _check_one_module(key, group)
         for output in group:
-            check_replicas(key, output.record)
-        partials = [_by_layer(output.record, reducer_of(series.stat)) for output in group]
-        by_stat[series.stat].append((series, group[-1], functools.reduce(_merge, partials)))
+            output.record.check_axes(key)
+        partials = [_by_layer(output.record, reducer_of(stat_keys.stat)) for output in group]
+        by_stat[stat_keys.stat].append((stat_keys, group[-1], functools.reduce(_merge, partials)))
     return [marked for stat, found in by_stat.items() for marked in _marked(stat, found)]
 
 
@@ -98,6 +100,7 @@ _merge = jax.jit(merge)
 
 
 def _outputs(records: Sequence[Recorded]) -> list[_Output]:
+    """The records with the stacks that scans ran over. Layers that cannot be told apart are merged, with a warning."""
     outputs, unscanned = [], {}
     forward: dict[Activation, Owner] = {}
     for record in records:
@@ -130,7 +133,11 @@ def _outputs(records: Sequence[Recorded]) -> list[_Output]:
 def _scanned_stacks(
     activation: Activation, lengths: tuple[int, ...]
 ) -> tuple[tuple[Stacked, ...] | None, list[Stacked]]:
-    """The stacks that scans of these lengths ran over, or `None` if they do not fit; and the other stacks."""
+    """Match the lengths of the scans around a record to the stacks around its module.
+
+    Returns:
+        The stacks that were scanned over, or `None` if the lengths do not fit; and the stacks that were not.
+    """
     for surplus in range(len(lengths) + 1):
         # Scans around the whole probed model come first.
         scanned = [Stacked(activation.root, length) for length in lengths[:surplus]]
@@ -138,17 +145,17 @@ def _scanned_stacks(
         rest = lengths[surplus:]
         for stack in activation.stacked:
             # Nested scans may share one stack, as for checkpointing in groups of layers.
-            count = next((n for n in range(1, len(rest) + 1) if math.prod(rest[:n]) == stack.size), 0)
-            (scanned if count else missed).append(stack)
-            rest = rest[count:]
+            scans = next((n for n in range(1, len(rest) + 1) if math.prod(rest[:n]) == stack.size), 0)
+            (scanned if scans else missed).append(stack)
+            rest = rest[scans:]
         if not rest and not (surplus and missed):
             return tuple(scanned), missed
     return None, list(activation.stacked)
 
 
-def _series_of(
+def _stat_keys_of(
     output: _Output, modules: set[tuple[str, ...]], wanted: Callable[[str], bool]
-) -> Iterator[_Series]:
+) -> Iterator[_StatKeys]:
     spec, probe, part = output.record.spec, output.activation.probe, output.activation.part
     if part and (*output.path, part.partition("/")[0]) in modules:
         part = join("output", part)  # A submodule has that name too.
@@ -160,11 +167,15 @@ def _series_of(
             key if is_chosen and wanted(key) else None for key, is_chosen in zip(keys, chosen, strict=True)
         )
         if any(kept):
-            yield _Series(stat, kept)
+            yield _StatKeys(stat, kept)
 
 
 def _check_one_module(key: str, group: Sequence[_Output]) -> None:
-    """Two probes may look into one model. They are known to differ if their arrays are different arguments."""
+    """Raise if two calls of `probe` give this key to different models.
+
+    Probing one model twice is fine. Models are known to differ if their classes do, or if their arrays come from
+    different arguments.
+    """
     first = group[0]
     for output in group[1:]:
         a, b = first.record.spec.owner, output.record.spec.owner
@@ -180,7 +191,8 @@ def _check_one_module(key: str, group: Sequence[_Output]) -> None:
 
 
 def _warn_of_idle_probes(records: Iterable[Recorded], outputs: Iterable[_Output]) -> None:
-    paths: dict[Probe, set[str]] = {
+    """Warn of each call of `probe`, and each of its `modules` globs, that has recorded nothing."""
+    paths: dict[ProbeCall, set[str]] = {
         record.spec.activation.probe: set() for record in records if record.spec.activation
     }
     for output in outputs:
@@ -198,29 +210,30 @@ def _warn_of_idle_probes(records: Iterable[Recorded], outputs: Iterable[_Output]
 
 
 def _by_layer(record: Recorded, reducer: Reducer) -> Partial:
-    """The record's state, with one axis of layers if it has any, and then that of the replicas."""
+    """The record's state for one reducer, with the axes of all its stacks flattened into one leading axis."""
     record = record.measured()
-    partial, count = record.partials[reducer.state.name], len(record.layers)
-    return partial.map(lambda x: x.reshape(-1, *x.shape[count:])) if count > 1 else partial
+    partial, depth = record.partials[reducer.state.name], len(record.layers)
+    return partial.map(lambda x: x.reshape(-1, *x.shape[depth:])) if depth > 1 else partial
 
 
-def _marked(stat: str, found: Sequence[tuple[_Series, _Output, Partial]]) -> Iterator[Timed]:
+def _marked(stat: str, found: Sequence[tuple[_StatKeys, _Output, Partial]]) -> Iterator[Timed]:
+    """The marked values of all outputs, for one name in `stats=`."""
     if _stays_partial(stat):
-        for series, output, partial in found:
-            for index, key in enumerate(series.keys):
+        for stat_keys, output, partial in found:
+            for index, key in enumerate(stat_keys.keys):
                 own = partial.map(operator.itemgetter(index)) if output.stacked and key else partial
                 if key:
                     states = {partial.reducer.state.name: own}
                     yield Timed(output.timing(index), Marked(key, output.record.spec.site, states, stat))
         return
-    kinds: dict[object, list[tuple[_Series, _Output, Partial]]] = defaultdict(list)
-    for series, output, partial in found:
+    kinds: dict[object, list[tuple[_StatKeys, _Output, Partial]]] = defaultdict(list)
+    for stat_keys, output, partial in found:
         types = tuple((name, x.shape, x.dtype) for name, x in sorted(partial.fields.items()))
-        kinds[types, bool(output.stacked)].append((series, output, partial))
+        kinds[types, bool(output.stacked)].append((stat_keys, output, partial))
     for kind in kinds.values():
         values, counted = with_automatic_sharding(_finished, [partial for _, _, partial in kind])
-        for row, (series, output, _) in enumerate(kind):
-            for index, key in enumerate(series.keys):
+        for row, (stat_keys, output, _) in enumerate(kind):
+            for index, key in enumerate(stat_keys.keys):
                 at = (row, index) if output.stacked else (row,)
                 if key:
                     site, reduce = output.record.spec.site, STATISTICS[stat].of_window
@@ -228,6 +241,6 @@ def _marked(stat: str, found: Sequence[tuple[_Series, _Output, Partial]]) -> Ite
 
 
 def _finished(partials: Sequence[Partial]) -> tuple[jax.Array, jax.Array]:
-    """The values of states of one type, and whether each has counted anything. Together they compile faster."""
+    """The values of states of one type, and whether each has counted anything. One stacked call compiles faster."""
     table: Partial = jax.tree.map(lambda *fields: stack_arrays(fields, True), *partials)
     return jnp.where(table.counted, table.reducer.finish(table.for_finishing()), np.nan), table.counted

@@ -1,4 +1,8 @@
-"""`debug_callback`: a host call whose equation a user's own jaxpr interpreter can issue again."""
+"""`debug_callback`: like `jax.debug.callback`, but with a primitive that users' own jaxpr interpreters can handle.
+
+The function flattens its arguments and binds the primitive. The rest of the file gives that primitive its rules: it
+runs as a `jax.debug.callback`, once for each lane of a `vmap`, and differentiation passes it by.
+"""
 
 import functools
 from collections.abc import Callable, Sequence

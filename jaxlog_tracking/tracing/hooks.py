@@ -2,6 +2,9 @@
 
 If a library changes under one of these hooks, counts would go wrong in silence. So each hook has a self-check:
 a tiny case with a known count, which is traced, though never compiled, when the hook is first needed.
+
+The file begins with what the interpreter and `probe` need: readers of jaxprs and tracers, and patches for Flax. The
+self-checks follow. At the end is what the tracker and `watch_optimizer` read from JAX's state and the call stack.
 """
 
 import contextlib
@@ -29,6 +32,7 @@ Params: TypeAlias = Mapping[str, Any]
 
 
 def opened(jaxpr: AnyJaxpr) -> core.Jaxpr:
+    """The plain jaxpr, without its constants."""
     return cast(core.Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))
 
 
@@ -97,8 +101,8 @@ def intercept_binds(primitive: core.Primitive, bind: Callable[..., Any]) -> None
 def lane_predicate(jaxpr: core.Jaxpr) -> core.Var | None:
     """If `jaxpr` is one step of an Equinox loop: the variable that says whether this lane is still running.
 
-    Diffrax and Optimistix are built on these loops. Under `vmap` they run the body in all lanes until the last
-    one is done, and discard the surplus themselves.
+    Diffrax and Optimistix are built on these loops. Under `vmap` they run the body in all lanes until the last one
+    is done, and discard the surplus results themselves. The surplus records have to be discarded too.
     """
     predicate: Any = None
     latest_test = None
@@ -110,7 +114,7 @@ def lane_predicate(jaxpr: core.Jaxpr) -> core.Var | None:
             latest_test = eqn.invars[0]
         elif name == "nonbatchable" and "internal.while_loop" in eqn.params["msg"]:  # the kind "bounded"
             predicate = latest_test
-    # Once vmap has been applied, there is no longer one lane to speak of.
+    # If the predicate has a shape, `vmap` has been applied already, and it no longer speaks of one lane.
     return None if predicate is None or predicate.aval.shape else predicate
 
 
@@ -144,7 +148,7 @@ def _wrap_scan(module: ModuleType, context: Callable[[], AbstractContextManager[
 def separate_traces_of_linen_jit(distinction: Callable[[Any], Hashable]) -> None:
     """Make `nn.jit` trace a module anew for each `distinction(module)` that is not `None`.
 
-    It takes two layers that differ only in their names for one, so the second would record under the first's path.
+    Otherwise two layers that differ only in name share a trace, and the second records under the first's path.
     """
     _wrap_fingerprint(importlib.import_module("flax.linen.transforms"), distinction)
 
@@ -152,7 +156,7 @@ def separate_traces_of_linen_jit(distinction: Callable[[Any], Hashable]) -> None
 @functools.cache
 def _wrap_fingerprint(module: ModuleType, distinction: Callable[[Any], Hashable]) -> None:
     if (plain := getattr(module, "_module_fingerprint", None)) is None:
-        return  # The self-check tells whether that matters.
+        return  # This version of Flax works otherwise. The self-check raises if the traces are still shared.
 
     def fingerprint(layer: object) -> object:
         return plain(layer) if (extra := distinction(layer)) is None else (plain(layer), extra)
@@ -172,7 +176,7 @@ def nnx_subclass_options(cls: type) -> dict[str, bool]:
 
 
 class Markers(NamedTuple):
-    """What a self-check needs from a collector."""
+    """How a self-check binds and finds markers. It is passed in, since `primitives` imports this file."""
 
     bind: Callable[[], None]  # binds one marker
     trace: Callable[..., AnyJaxpr]  # `trace(fn, *args)` is the jaxpr of `fn` under a collector
@@ -246,7 +250,10 @@ def self_check(library: str, markers: Markers) -> None:
 
 
 def check_once(name: str, case: Callable[[], tuple[object, object]], failure: str) -> None:
-    """Raise unless `case` finds what it knows to be right. `name` is a library or one of its modules."""
+    """Run a self-check, unless it has passed before, and raise an error that begins with `failure` if it fails.
+
+    `case` returns what it found and what it should have found. `name` is a library or one of its modules.
+    """
     if name in _checked:
         return
     _checked.add(name)  # The case itself uses the hooks, which would start the check again.
@@ -285,7 +292,7 @@ def has_backend_started() -> bool:
     return is_started is None or bool(is_started())
 
 
-# The stages that `jax.monitoring` times. The last comes once for each program.
+# The `jax.monitoring` events for the stages of compiling. The last comes once for each program.
 COMPILE_EVENTS = tuple(
     f"/jax/core/compile/{stage}_duration"
     for stage in ("jaxpr_trace", "jaxpr_to_mlir_module", "backend_compile")

@@ -1,8 +1,8 @@
-"""Flax NNX objects, which a step changes in place.
+"""Lets a compiled step change the Flax NNX objects among its arguments, as `nnx.jit` does.
 
-JAX traces copies of the arguments. So the variables that the step changed come out of the compiled program as
-further results, and are assigned to the caller's objects, as `nnx.jit` does. `collect` is a pure function, so
-there, changes that are not returned get a warning.
+JAX traces copies of the arguments, so a change in place would be lost. `run_tracking_changes` runs during tracing,
+and returns the `Changes` as further results of the compiled program. After each call, `Mutables.update` assigns
+them to the caller's objects. `collect` is a pure function and cannot do that, so `run_on_copies` warns instead.
 """
 
 import operator
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxlog_tracking.errors import warn
+from jaxlog_tracking.errors import listed, warn
 from jaxlog_tracking.tree.boundary import Partition, partition
 from jaxlog_tracking.tree.log import PyTree
 
@@ -46,7 +46,8 @@ class Mutables:
     """The NNX objects among the arguments of one call.
 
     Attributes:
-        ties: For each variable, the number of its first occurrence. Flattening would untie shared ones.
+        ties: For each variable, the index at which it first occurs. Tracing would make separate copies of a variable
+            that two modules share, and this lets them be joined again.
     """
 
     def __init__(self, arguments: PyTree) -> None:
@@ -65,7 +66,12 @@ class Mutables:
 
 
 class Changes(NamedTuple):
-    """What a step did to its arguments: new values by variable or, if it changed attributes too, whole objects."""
+    """What a step did to its NNX arguments.
+
+    Attributes:
+        values: The new values, by the index of their variable.
+        rebuilt: In their place, the whole objects, if the step also added, removed or replaced attributes.
+    """
 
     values: dict[int, PyTree]
     rebuilt: Partition | None
@@ -74,9 +80,12 @@ class Changes(NamedTuple):
 def run_tracking_changes(
     fn: Callable[..., Any], arguments: PyTree, ties: Sequence[int], donates: bool
 ) -> tuple[Any, Changes, PyTree]:
-    """While tracing: the result of `fn(*args, **kwargs)`, its changes, and the objects with only what changed.
+    """While tracing: call `fn` with `arguments`, which is `(args, kwargs)`, and find what it changes in them.
 
     If the step `donates`, the values that it leaves alone have to come back too, as the old ones are deleted.
+
+    Returns:
+        The result, the changes, and copies of the objects with only the changed variables, to be searched for logs.
     """
     variables = _variables(arguments)
     tied = (variables[number] for number in ties)
@@ -85,14 +94,14 @@ def run_tracking_changes(
     )
     objects, variables = _objects(arguments), _variables(arguments)
     before = [jax.tree.flatten(variable.get_raw_value()) for variable in variables]
-    outline = _outline(objects)
+    structure = _structure_of(objects)
     result = fn(*args, **kwargs)
     unchanged = {
         id(variable)
         for variable, old in zip(variables, before, strict=True)
         if _is_same(old, jax.tree.flatten(variable.get_raw_value()))
     }
-    if _is_same(outline, _outline(objects)):
+    if _is_same(structure, _structure_of(objects)):
         numbers = [
             number for number in sorted(set(ties)) if donates or id(variables[number]) not in unchanged
         ]
@@ -123,7 +132,7 @@ def run_on_copies(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # `nnx.jit` and `nnx.remat` hand back a new array for every variable, so then only an optimiser is a sure sign.
     is_unclear = any(isinstance(each, _nnx().Param | _nnx().RngKey) for each in lost)
     if lost and (not is_unclear or any(isinstance(each, _nnx().OptState) for each in lost)):
-        kinds = ", ".join(dict.fromkeys(type(each).__name__ for each in lost))
+        kinds = listed((type(each).__name__ for each in lost), show=str)
         warn(
             f"The collected function changes NNX variables in place ({kinds}), but collect works on copies, so "
             "the changes are lost. Use tracker.jit, or return nnx.state(model) and pass that to nnx.update."
@@ -131,11 +140,12 @@ def run_on_copies(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _outline(objects: PyTree) -> tuple[list[Any], Any]:
+def _structure_of(objects: PyTree) -> tuple[list[Any], Any]:
     return jax.tree.flatten(objects, _is_variable)
 
 
 def _is_same(a: tuple[list[Any], Any], b: tuple[list[Any], Any]) -> bool:
+    """Whether two results of `jax.tree.flatten` have equal structures and the very same leaves."""
     return bool(a[1] == b[1]) and all(map(operator.is_, a[0], b[0]))
 
 

@@ -1,8 +1,10 @@
-"""Evaluates a jaxpr so that its markers become outputs.
+"""A jaxpr interpreter that turns markers into outputs.
 
-An equation that holds markers in a jaxpr of its own needs a rule, registered with `@rule`. It takes the
-primitive, the parameters and the operands, and returns the outputs and the records. The positions in those
-records count the operands.
+`run_collecting` traces a function and passes its jaxpr to `evaluate`, which binds each equation again and gathers
+the records of the markers. An equation with markers in a nested jaxpr, such as a `scan`, needs a rule. Rules are in
+`rules.py`, and are registered with `@rule`. A rule takes the primitive, its parameters and its operands, and
+returns the outputs and the records, whose owners' positions are indices into those operands. `with_records` and
+`with_partials` rewrite a nested jaxpr for it.
 """
 
 import functools
@@ -16,7 +18,6 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from jaxlog_tracking.errors import JaxLogRuntimeError
-from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.hooks import (
     AnyJaxpr,
     Params,
@@ -29,7 +30,7 @@ from jaxlog_tracking.tracing.hooks import (
 from jaxlog_tracking.tracing.owners import followed_to_inputs, operand_behind
 from jaxlog_tracking.tracing.primitives import (
     Collector,
-    Probe,
+    ProbeCall,
     Recorded,
     collecting,
     merged_records,
@@ -56,7 +57,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def per_jaxpr(fn: Callable[[AnyJaxpr], T]) -> Callable[[AnyJaxpr], T]:
-    """Remembers the result for as long as JAX keeps the jaxpr."""
+    """A decorator that caches a function of a jaxpr, for as long as that jaxpr is alive."""
     results: WeakKeyDictionary[AnyJaxpr, T] = WeakKeyDictionary()
 
     @functools.wraps(fn)
@@ -83,7 +84,7 @@ def finder(matches: Callable[[core.JaxprEqn], bool]) -> Callable[[Params], core.
     return in_params
 
 
-# Effects would be quicker to read, but not every primitive passes on those of its jaxprs.
+# Looking for the markers' effect would be quicker, but not every primitive passes on the effects of its jaxprs.
 _marker_in = finder(lambda eqn: eqn.primitive is record_p)
 
 
@@ -92,7 +93,7 @@ _reordering_in = finder(lambda eqn: eqn.primitive.name in _REORDERING)
 
 
 def evaluate(jaxpr: AnyJaxpr, args: Sequence[jax.Array]) -> Outcome:
-    """The jaxpr's outputs, and its records, whose positions count `args`."""
+    """The jaxpr's outputs, and its records in the order of computation. Owners' positions are indices into `args`."""
     body = opened(jaxpr)
     values = dict(zip([*body.constvars, *body.invars], [*consts_of(jaxpr), *args], strict=True))
 
@@ -101,7 +102,7 @@ def evaluate(jaxpr: AnyJaxpr, args: Sequence[jax.Array]) -> Outcome:
 
     placed: list[tuple[int, Recorded]] = []
     made_by: dict[Any, int] = {}
-    probed_at: dict[Probe, int] = {}
+    probed_at: dict[ProbeCall, int] = {}
     for position, eqn in enumerate(body.eqns):
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
@@ -126,9 +127,12 @@ def _with_order_checked(
     jaxpr: core.Jaxpr,
     eqn: core.JaxprEqn,
     made_by: Mapping[Any, int],
-    probed_at: Mapping[Probe, int],
+    probed_at: Mapping[ProbeCall, int],
 ) -> Recorded:
-    """A probed layer's index is that of the scan's iteration, which is wrong if the stack was reordered for it."""
+    """The record, with a note on whether its stack of layers was reordered between `probe` and the scan.
+
+    A layer gets the index of the scan's iteration, which would then be the wrong one.
+    """
     owner, activation = record.spec.owner, record.spec.activation
     if activation is None or owner is None or not owner.stacks or owner.is_reordered is not None:
         return record
@@ -143,6 +147,7 @@ def _with_order_checked(
 
 
 def _is_reordered(atom: Any, maker: Callable[[Any], core.JaxprEqn | None]) -> bool:
+    """Whether an operation that may reorder layers went into `atom`. `maker` gives the equation behind a variable."""
     is_transposed = False
     while (eqn := maker(atom)) is not None and eqn.invars:
         name = eqn.primitive.name
@@ -157,7 +162,10 @@ def _is_reordered(atom: Any, maker: Callable[[Any], core.JaxprEqn | None]) -> bo
 
 
 def _value_computed_earlier(eqn: core.JaxprEqn) -> core.Var | None:
-    """The value of a `record`, which comes in order where it was computed. A loss is often recorded much later."""
+    """If the equation is the marker of a plain `record`: the variable that it records.
+
+    The record is ordered by where that variable was computed, since a loss is often recorded much later.
+    """
     if eqn.primitive is not record_p:
         return None
     record = record_in(eqn.invars, eqn.params["structure"])
@@ -176,7 +184,10 @@ def _rearranged_from(jaxpr: core.Jaxpr) -> dict[Any, Any]:
 
 
 def _operands(jaxpr: core.Jaxpr, eqn: core.JaxprEqn) -> Sequence[Any]:
-    """XLA folds a transpose into the code around it, but would carry it out for a marker's sake."""
+    """The equation's operands. A marker that ignores axes gets its array from before any transposes and reshapes.
+
+    XLA normally fuses a transpose into the code around it, but would have to carry it out for the marker.
+    """
     if eqn.primitive is record_p:
         record = record_in(eqn.invars, eqn.params["structure"])
         if record.spec.ignores_axes and isinstance(record.value, core.Var):
@@ -185,6 +196,7 @@ def _operands(jaxpr: core.Jaxpr, eqn: core.JaxprEqn) -> Sequence[Any]:
 
 
 def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Outcome:
+    """Evaluate one equation: as it is if there is no marker in it, and otherwise by its rule."""
     primitive, params = eqn.primitive, eqn.params
     if "donated_invars" in params:  # A record may still hold the array.
         params = {**params, "donated_invars": (False,) * len(operands)}
@@ -202,6 +214,7 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Outcome:
 
 
 def _seen_from(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, record: Recorded) -> Recorded:
+    """An equation's record as the enclosing jaxpr sees it, with positions among its inputs and with its scopes."""
     record = followed_to_inputs(record, jaxpr, eqn)
     spec, names = record.spec, eqn.source_info.name_stack
     if spec.is_gradient:  # `record_grad` noted its scopes itself, and belongs in the backward pass.
@@ -219,7 +232,7 @@ def _marker(primitive: core.Primitive, params: Params, operands: Sequence[jax.Ar
 
 @dataclass(frozen=True)
 class Rewritten:
-    """A jaxpr with the leaves of its records as further outputs, and no markers."""
+    """A jaxpr whose markers have become further outputs. Calling it gives the original outputs and the records."""
 
     jaxpr: AnyJaxpr
     structure: Any
@@ -253,14 +266,14 @@ def with_records(jaxpr: AnyJaxpr) -> Rewritten:
 
 @per_jaxpr
 def with_partials(jaxpr: AnyJaxpr) -> Rewritten:
-    """All records hold partials, whose size does not depend on that of the values."""
+    """The jaxpr with its records as further outputs, reduced to partials, which are small whatever the values."""
     return _rewrite(jaxpr, merged_records)
 
 
 def run_collecting(
-    fn: Callable[..., Any], *args: Any, replicas: Replicas = NO_REPLICAS
+    fn: Callable[..., Any], *args: Any, collector: Collector | None = None
 ) -> tuple[Any, list[Recorded]]:
-    """`fn(*args)` and its records, whose positions count the leaves of `args`.
+    """`fn(*args)` and its records, whose owners' positions are indices into the leaves of `args`.
 
     Leaves that are no arrays reach `fn` as they are, and so do the leaves of its result that were not traced.
     """
@@ -273,7 +286,7 @@ def run_collecting(
         return list(filter(_is_tracer, parts))
 
     arrays, inputs = given.traced, given.traced_positions
-    with collecting(Collector(replicas)):
+    with collecting(collector or Collector()):
         jaxpr = jax.make_jaxpr(of_arrays)(*arrays)
     outputs, records = evaluate(jaxpr, arrays)
     shape, parts = returned

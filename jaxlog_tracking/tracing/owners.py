@@ -1,7 +1,12 @@
-"""The key of each recorded value, which begins with the path of the module that was given as `at`.
+"""Gives each recorded value its key, which begins with the path of the module that was given as `at`.
 
-A module is known by a few of its arrays. Each is followed back through the jaxpr to the input that it stands
-for, and so to a node among the collected function's arguments.
+Inside a trace, a module does not know its own path in the model, so the path is found from its arrays:
+
+- `describe_owner` picks a few of the module's arrays when the value is recorded.
+- `followed_to_inputs` follows them back through each jaxpr, past casts and the like, to the inputs they come from.
+- `_Arguments` finds the node that holds those inputs among the collected function's arguments.
+
+`keyed_values` then joins scopes, path and name into the key, and merges the records that share one.
 """
 
 import functools
@@ -24,10 +29,11 @@ from jaxlog_tracking.tree.boundary import is_array
 from jaxlog_tracking.tree.keys import children, join
 from jaxlog_tracking.tree.libraries import child_name
 
-# The result of these is still the first operand: cast, moved, mapped over, or with an update applied.
+# Primitives whose result still stands for their first operand: it is cast, moved, vmapped, or has an update added.
 _CASTS = {"convert_element_type", "reduce_precision", "stop_gradient", "copy", "name", "jaxlog_record_grad"}
 _MOVES = {"broadcast_in_dim", "transpose", "pvary", "reshard", "sharding_constraint", "all_gather"}
 _SAME_ARRAY = _CASTS | _MOVES | {"add", "sub"}
+# Primitives whose n-th result stands for their n-th operand.
 _SAME_ARRAYS = {"device_put", "optimization_barrier", "nonbatchable", "nondifferentiable_backward"}
 _CALLS = {"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call", "shard_map"}
 
@@ -35,8 +41,8 @@ _CALLS = {"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call", 
 class Origin(NamedTuple):
     """The input of a jaxpr that an array stands for.
 
-    Under `grad`, a scan may put out one copy of a constant for each iteration, for the backward pass to scan
-    over. `copies` counts the leading axes that came about like that, and so are no stacks of layers.
+    Under `grad`, a scan may output one copy of a constant for each iteration, for the backward pass to scan over.
+    `copies` is the number of leading axes that came about like that, and must not be taken for stacks of layers.
     """
 
     position: int
@@ -45,12 +51,12 @@ class Origin(NamedTuple):
 
 _ORIGINS: WeakKeyDictionary[core.Jaxpr, dict[core.Var, Origin]] = WeakKeyDictionary()
 
-# One is not enough, since an array may be tied to another module's, or computed from others.
+# One array is not enough to recognise a module by, since it may be tied to another module's, or computed from others.
 _ARRAYS_TO_FOLLOW = 4
 
 
 def describe_owner(module: object) -> tuple[Owner, list[Any]]:
-    """The `Owner`, and the arrays that its positions count."""
+    """The `Owner` for a module, and the arrays into which its positions are indices."""
     pairs = [pair for pair in jax.tree.leaves_with_path(module) if is_array(pair[1])]
     pairs = sorted(pairs, key=lambda pair: len(pair[0]))[:_ARRAYS_TO_FOLLOW]
     arrays = tuple((path, position) for position, (path, _) in enumerate(pairs))
@@ -64,6 +70,7 @@ def own_class(module: object) -> type:
 
 
 def _origin(jaxpr: core.Jaxpr, atom: core.Var | core.Literal) -> Origin | None:
+    """The input that a variable of the jaxpr stands for, if any. One pass finds it for all variables."""
     if jaxpr not in _ORIGINS:
         known = {var: Origin(position) for position, var in enumerate(jaxpr.invars)}
         for eqn in jaxpr.eqns:
@@ -77,12 +84,13 @@ def _origin(jaxpr: core.Jaxpr, atom: core.Var | core.Literal) -> Origin | None:
 
 
 def _through(step: Origin, of_operands: Sequence[Origin | None]) -> Origin | None:
+    """From an origin among an equation's operands to the origin of that operand among the jaxpr's inputs."""
     earlier = of_operands[step.position]
     return earlier and Origin(earlier.position, earlier.copies + step.copies)
 
 
 def followed_to_inputs(record: Recorded, jaxpr: core.Jaxpr, eqn: core.JaxprEqn) -> Recorded:
-    """A record whose positions count the equation's operands, with positions among the jaxpr's inputs."""
+    """The record, with its owner's positions translated from the equation's operands to the jaxpr's inputs."""
     owner = record.spec.owner
     if owner is None:
         return record
@@ -94,11 +102,12 @@ def followed_to_inputs(record: Recorded, jaxpr: core.Jaxpr, eqn: core.JaxprEqn) 
 
 
 def keeps_its_place(body: core.Jaxpr, carry: range, position: int) -> bool:
-    """Whether a loop's input stays in its position: false if the body puts another input there."""
+    """False if a loop's body moves another of its inputs into this position of the carry, as in a swap."""
     return position not in carry or _behind(body, position - carry.start) in (Origin(position), None)
 
 
 def _behind(jaxpr: AnyJaxpr, index: int) -> Origin | None:
+    """The input that the jaxpr's output `index` stands for."""
     return _origin(opened(jaxpr), opened(jaxpr).outvars[index])
 
 
@@ -109,7 +118,7 @@ def operand_behind(eqn: core.JaxprEqn, index: int) -> int | None:
 
 
 def _operands_behind(eqn: core.JaxprEqn, index: int) -> list[Origin | None]:
-    """The operands that output `index` may be."""
+    """The operands that the equation's output `index` may stand for. A branch or a select gives several."""
     name, params = eqn.primitive.name, eqn.params
     if name in _SAME_ARRAY:
         return [Origin(0)]
@@ -142,7 +151,7 @@ def _operands_behind(eqn: core.JaxprEqn, index: int) -> list[Origin | None]:
 
 @dataclass(frozen=True, eq=False)
 class _Node:
-    """A node in an argument."""
+    """A pytree node in one of the collected function's arguments, with the positions of the leaves below it."""
 
     node: Any
     path: str  # as Python would spell it
@@ -160,7 +169,7 @@ class _Node:
 
 
 class _Arguments:
-    """The arguments of a call. Positions count the leaves of `(args, kwargs)`."""
+    """The collected function's arguments, to look modules up in. Positions index the leaves of `(args, kwargs)`."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._leaves: list[_Node] = []
@@ -195,7 +204,7 @@ class _Arguments:
         return None
 
     def prefixes(self, owner: Owner, place: _Node, layers: tuple[int, ...]) -> Iterator[tuple[Any, str]]:
-        """Each index into the stacks of `layers` that hold the owner, with the start of its keys."""
+        """For each layer of the owner's stacks: its indices, and the start of its keys, such as `blocks/3`."""
         lineage = place.lineage()
         stacks = [
             self._stack(lineage, scanned, size) for scanned, size in zip(owner.stacks, layers, strict=True)
@@ -208,7 +217,11 @@ class _Arguments:
             yield index, join(*parts)
 
     def _stack(self, lineage: list[_Node], scanned: tuple[int, ...], size: int) -> _Node:
-        """The stack of layers: the smallest module with all scanned arrays, in the largest that can be one."""
+        """The node that is the stack of `size` layers, after whose name the layer's index goes in a key.
+
+        First comes the outermost node in which every array has an axis of that size. The stack is the innermost
+        node that still holds all the scanned arrays of that one.
+        """
 
         def can_be_stacked(place: _Node) -> bool:
             leaves = [self._leaves[position].node for position in place.leaves]
@@ -228,6 +241,7 @@ class _Keyed:
     layer: tuple[int, ...] = ()
 
     def own_record(self) -> Recorded:
+        """The record of this layer alone."""
         if not self.layer:
             return self.record
         return self.record.map(lambda partial: partial.map(lambda array: array[self.layer]))
@@ -252,17 +266,25 @@ def keyed_values(
 
 
 def without_recomputations(records: Sequence[Recorded]) -> list[Recorded]:
-    """A `record` call of the forward pass that a backward pass runs again has been counted already."""
+    """The records without those that a backward pass repeats, as under `jax.checkpoint`. They would count twice."""
     specs = [record.spec for record in records if not record.spec.backward]
     # The backward pass may have been started outside the outer scopes.
-    forward = {(spec.site, spec.scopes[i:]) for spec in specs for i in range(len(spec.scopes) + 1)}
-    return [r for r in records if not (r.spec.backward and (r.spec.site, r.spec.scopes) in forward)]
+    forward = {
+        (spec.site, spec.part_of, spec.scopes[i:]) for spec in specs for i in range(len(spec.scopes) + 1)
+    }
+    return [
+        r
+        for r in records
+        if not (r.spec.backward and (r.spec.site, r.spec.part_of, r.spec.scopes) in forward)
+    ]
 
 
 def _keys(record: Recorded, arguments: Callable[[], _Arguments]) -> Iterator[tuple[str, _Keyed]]:
+    """A record's keys: one, or one for each layer. A module that is not found goes by the name of its class."""
     spec, owner = record.spec, record.spec.owner
     if owner is None:
-        yield join(*spec.scopes, spec.name), _Keyed(record)
+        # A `scope` applies to `record`, and not to `tracker.write`.
+        yield spec.name if spec.part_of else join(*spec.scopes, spec.name), _Keyed(record)
         return
     layers = record.layers
     place = arguments().find(owner)
@@ -274,24 +296,21 @@ def _keys(record: Recorded, arguments: Callable[[], _Arguments]) -> Iterator[tup
 
 
 def _marked(key: str, group: list[_Keyed]) -> Marked:
+    """The records of one key, checked against each other and merged."""
     for keyed in group:
         _check(key, group[0], keyed)
     _check_owners(key, group)
     record, *others = [keyed.own_record() for keyed in group]
     if others or record.value is None:
         record = functools.reduce(Recorded.merged, map(Recorded.measured, others), record.measured())
-    spec = record.spec
-    if record.value is None:
-        return Marked(key, spec.site, record.partials, spec.reduce, split=spec.split)
-    split = None if spec.split is None else spec.split - len(spec.replicas)
-    return Marked(key, spec.site, record.value, spec.reduce, record.weight, split)
+    return record.marked(key)
 
 
 def _check(key: str, first: _Keyed, keyed: _Keyed) -> None:
     a, b = first.record.spec, keyed.record.spec
     if b.problem is not None:
         raise type(b.problem)(f"{b.site}: {b.problem}")
-    check_replicas(key, keyed.record)
+    keyed.record.check_axes(key)
     if a.reduce != b.reduce:
         raise JaxLogValueError(
             f"{key!r} is recorded with reduce={a.reduce!r} by {a.site} and with reduce={b.reduce!r} by "
@@ -301,15 +320,6 @@ def _check(key: str, first: _Keyed, keyed: _Keyed) -> None:
         raise JaxLogValueError(
             f"{key!r} is {_split_of(first.record)} by {a.site} and {_split_of(keyed.record)} by {b.site}. "
             "Split both alike, or use two names."
-        )
-
-
-def check_replicas(key: str, record: Recorded) -> None:
-    replicas, site = record.spec.replicas, record.spec.site
-    if record.replica_axes < len(replicas):
-        raise JaxLogValueError(
-            f"With replicas={replicas}, {key!r} needs {replicas.axes_needed}. Put {site} under "
-            "the vmap over the replicas, and make that the outermost vmap."
         )
 
 

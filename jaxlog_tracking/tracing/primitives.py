@@ -1,10 +1,17 @@
-"""What `record`, `record_grad` and `scope` leave in a jaxpr, and how JAX's transforms treat it.
+"""The JAX primitives that `record` and `record_grad` leave in a jaxpr, and the data that they carry.
 
-A marker stands for one `Recorded` value. It has no outputs, and an effect keeps it alive. An effect left in a
-compiled program makes each dispatch many times slower, so markers are bound only inside a collector.
+The file has four parts:
 
-A tap is the identity behind `record_grad`, whose transpose binds a marker for the cotangent. Its operands are
-the value, the weight, and the owner's arrays. A `jax.custom_vjp` would rule out forward mode.
+- The current `Collector`, and `scope`. They are context, which tells `record` whether and how to record.
+- `Recorded`, a value on its way out of a jaxpr, and `RecordSpec`, all that is static about it.
+- The *marker*, `record_p`, which stands for one `Recorded`. It has no outputs, and an effect keeps JAX from
+  removing it. An effect left in a compiled program makes each dispatch many times slower, so markers are bound only
+  inside a collector, which takes them out again.
+- The *tap*, `tap_p`, the identity function behind `record_grad`. Its transpose binds a marker for the cotangent. A
+  `jax.custom_vjp` could do that too, but would rule out forward mode.
+
+A *lane* is one index along a vmapped axis. A *stack* is a module whose arrays hold several layers along an axis,
+for a scan to run over. An *owner* is the module that a value is recorded for.
 """
 
 import contextlib
@@ -22,7 +29,14 @@ from jax.extend.core import Primitive
 from jax.extend.source_info_util import NameStack
 from jax.interpreters import ad, batching, mlir
 
-from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, JaxLogTypeError, JaxLogWarning
+from jaxlog_tracking.buffers.select import Marked, WritePart
+from jaxlog_tracking.errors import (
+    JaxLogError,
+    JaxLogRuntimeError,
+    JaxLogTypeError,
+    JaxLogValueError,
+    JaxLogWarning,
+)
 from jaxlog_tracking.reducers.base import Partial, collapse, measure, merge
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.hooks import debug_effect, varying_axes
@@ -33,13 +47,18 @@ class Collector(NamedTuple):
     """The `collect`, `tracker.jit` or `tracker.scan` that is tracing the current code."""
 
     replicas: Replicas = NO_REPLICAS
-    # For `record_grad`, whose backward pass may be started after the `with` blocks have ended.
+    # The open `scope` blocks. `record_grad` notes them, as its backward pass may run after they have ended.
     scopes: tuple[str, ...] = ()
-    # Set by `probe` where a trace may close over another module's arrays, so that no later call reuses it.
+    # A unique object, which keeps JAX from reusing a trace. `probe` sets it where a trace may close over the
+    # arrays of another module.
     occasion: object = None
 
+    def spec(self, name: str, site: str, reduce: Reduce = "mean", **options: Any) -> "RecordSpec":
+        """The spec of a value that is recorded under this collector."""
+        return RecordSpec(name, site, reduce, replicas=self.replicas, **options)
 
-# Part of the key of JAX's caches, so a trace with markers never serves a call that wants none.
+
+# JAX includes this in the keys of its caches, so a trace with markers is never reused outside a collector.
 _COLLECTOR = jax.make_user_context(default_value=None)
 
 
@@ -91,22 +110,22 @@ def _scoped(name: str) -> Iterator[None]:
 
 
 def scopes_in(stack: NameStack) -> tuple[str, ...]:
-    """The scopes on a name stack. A derivative rule may be traced after their blocks have ended."""
+    """The scopes on an equation's name stack, which still has them after their `with` blocks have ended."""
     return tuple(part.name for part in stack.stack if isinstance(part.name, _Scope))
 
 
 def nested(outer: tuple[str, ...], inner: tuple[str, ...]) -> tuple[str, ...]:
-    """The scopes joined, each `with` block once, although a backward pass repeats them."""
+    """`outer + inner`, with each `with` block only once. The name stack of a backward pass repeats them."""
     last_first = {id(name): name for name in reversed(outer + inner)}
     return tuple(reversed(last_first.values()))
 
 
-# Layers of one shape then share a trace.
+# Jitted so that all layers of one shape share one trace.
 _merge = jax.jit(merge)
 
 
 class InLoop(NamedTuple):
-    """Where a record comes among those that a scan keeps apart by layer, and which way the scan runs."""
+    """A record's position among the per-layer records of one scan, and whether that scan runs in reverse."""
 
     position: int
     reverse: bool
@@ -114,22 +133,23 @@ class InLoop(NamedTuple):
 
 @dataclass(frozen=True)
 class Owner:
-    """The module given as `at`, or called in a probed model, known by a few of its arrays.
+    """The module that was given as `at`, or called in a probed model. A few of its arrays serve to recognise it.
 
-    Numbers are positions among the operands of the equation, or the inputs of the jaxpr, that holds the
-    record. They are translated at each step outwards, until they count the collected function's arrays.
+    The integers here are positions among the operands of the equation, or the inputs of the jaxpr, that holds the
+    record. Each time that the record leaves a nested jaxpr, `moved` translates them, until they are positions among
+    the collected function's arguments.
     """
 
     cls: type
     arrays: tuple[tuple[tuple[Any, ...], int], ...]  # each array's path within the module, and its position
-    stacks: tuple[tuple[int, ...], ...] = ()  # for each scan over the module, all that it scans over
+    stacks: tuple[tuple[int, ...], ...] = ()  # for each scan over the module, the positions of all its `xs`
     loops: tuple[InLoop, ...] = ()  # for each of those scans
     is_mapped: bool = False  # whether a `vmap` runs over its arrays
     # Whether a stack was reordered between `probe` and the scan over it; `None` until all that code has been seen.
     is_reordered: bool | None = None
 
     def moved(self, new_position: Callable[[int], int | None]) -> "Owner":
-        """Positions for which there is no new one are forgotten."""
+        """The owner with its positions translated. Those for which `new_position` gives `None` are dropped."""
         arrays = [(path, new_position(position)) for path, position in self.arrays]
         stacks = [map(new_position, stack) for stack in self.stacks]
         return replace(
@@ -140,8 +160,8 @@ class Owner:
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
-    """One call of `probe`. No two are equal, so a cached trace of a probed module never serves another."""
+class ProbeCall:
+    """One call of `probe`, with its options. No two are equal, so JAX never reuses the trace of one for another."""
 
     site: str
     stats: tuple[str, ...]
@@ -151,7 +171,7 @@ class Probe:
 
 
 class Stacked(NamedTuple):
-    """A module whose arrays hold `size` layers. Its path is the first `depth` parts of a longer one."""
+    """A stack of `size` layers around a module. The stack's path is the first `depth` parts of that module's path."""
 
     depth: int
     size: int
@@ -162,13 +182,13 @@ class Activation:
     """One array that a module of a probed model has returned.
 
     Attributes:
-        path: The module's place in the model. With `None`, the record only says that the probe was made.
+        path: The module's place in the model. With `None`, the record only says that `probe` was called.
         stacked: The stacks that the module is a layer of, or lies in a layer of, from the outermost.
-        root: The depth in `path` of the outermost module that the probe has seen whole.
-        part: The array's path in an output of several.
+        root: The depth in `path` of the outermost module that `probe` has seen whole.
+        part: The array's path within the output, if the module returns several arrays.
     """
 
-    probe: Probe
+    probe: ProbeCall
     path: tuple[str, ...] | None = None
     stacked: tuple[Stacked, ...] = ()
     root: int = 0
@@ -185,32 +205,41 @@ class RecordSpec:
     split: int | None = None
     owner: Owner | None = None
     scopes: tuple[str, ...] = ()
-    replicas: Replicas = (
-        NO_REPLICAS  # the sizes of the outermost `vmap`s, if their lanes are runs of their own
-    )
+    replicas: Replicas = NO_REPLICAS  # the sizes of the outermost `vmap`s, whose lanes are separate runs
     vmaps: int = 0  # how many leading axes of a raw value are lanes
-    is_gradient: bool = False
-    backward: bool = False  # it runs in a backward pass
-    problem: JaxLogError | None = None  # raised once the full key is known to be wanted
+    is_gradient: bool = False  # whether the value is a cotangent, as from `record_grad`
+    backward: bool = False  # whether a plain `record` runs in a backward pass, as under `jax.checkpoint`
+    problem: JaxLogError | None = None  # what is wrong with the value; raised only if its key is not excluded
     activation: Activation | None = None  # if it comes from `probe`
+    part_of: WritePart | None = None  # if it comes from `tracker.write`
     position: int = 0  # among all records, once they are collected
 
     def __repr__(self) -> str:
         return repr(self.name)
 
     @property
+    def collector(self) -> Collector:
+        """A collector like the one that it was recorded under, to trace the same code again."""
+        return Collector(self.replicas)
+
+    @property
     def ignores_axes(self) -> bool:
-        """Whether the elements may come in any order. That saves a probe a copy of most modules' outputs."""
+        """Whether the order of the elements does not matter. Then `probe` need not transpose a module's output."""
         return self.activation is not None and not self.replicas
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Recorded:
-    """A recorded value on its way out of a jaxpr: a raw `value` and `weight`, or else `partials`.
+    """A recorded value on its way out of a jaxpr: a raw `value` and `weight`, or else its reducers' `partials`.
 
-    The key axes of the partials are: `lanes` axes from `vmap` that are yet to be merged, one for each of
-    the owner's stacks, `kept` axes that may be those of the replicas, and one for the split.
+    A value stays raw until it has to leave a loop, a branch or a shard. `measured` then reduces it. The partials
+    have these leading axes, in this order:
+
+    - `lanes` axes that `vmap` has added since, and that are yet to be merged;
+    - one axis for each of the owner's stacks;
+    - `kept` axes that were not merged, because they may prove to be those of the replicas;
+    - one axis for the split, if there is one.
     """
 
     spec: RecordSpec = field(metadata={"static": True})
@@ -228,9 +257,10 @@ class Recorded:
         return self if owner is None else self.with_spec(owner=owner.moved(new_position))
 
     def measured(self) -> "Recorded":
-        """With partials in place of a raw value, and no lanes.
+        """The record with partials in place of a raw value, and with its lanes merged.
 
-        The outermost axes so far are kept if they may be those of the replicas. A further `vmap` may merge them.
+        The outermost axes are kept if their sizes fit the replicas. If another `vmap` turns out to lie around them,
+        they can still be merged later.
         """
         spec, kept = self.spec, self.replica_axes
         if self.value is not None:
@@ -249,7 +279,7 @@ class Recorded:
 
     @property
     def _unmerged_axes(self) -> list[int]:
-        """Those of the partials that `vmap` has given them, from the outermost."""
+        """The partials' axes that come from `vmap`, outermost first."""
         after_stacks = self.lanes + len(self.layers)
         return [*range(self.lanes), *range(after_stacks, after_stacks + self.kept)]
 
@@ -261,44 +291,65 @@ class Recorded:
 
     @property
     def replica_axes(self) -> int:
-        """How many of the outermost axes have the sizes of the replicas' innermost."""
+        """How many of the outermost axes may be those of the replicas, going by their sizes.
+
+        They are compared with the last axes of the replicas, since the record may not have left the outer `vmap`s
+        yet.
+        """
         spec = self.spec
         if self.value is not None:
-            # Beyond the lanes come the value's own axes, and it would be unclear how `split` counts those.
+            # The value's own axes may serve too, but not with a split, whose axis number would be ambiguous.
             sizes = self.value.shape[: None if spec.split is None else spec.vmaps]
         elif self.lanes and self.partials:
             shape = next(iter(self.partials.values())).shape
             sizes = tuple(shape[axis] for axis in self._unmerged_axes)
         else:
             return self.kept
-        counts = range(len(spec.replicas), 0, -1)
-        return next((count for count in counts if sizes[:count] == spec.replicas[-count:]), 0)
+        ranks = range(len(spec.replicas), 0, -1)
+        return next((rank for rank in ranks if sizes[:rank] == spec.replicas[-rank:]), 0)
+
+    def check_axes(self, key: str) -> None:
+        """Raise unless it has the axes of the tracker's replicas."""
+        replicas = self.spec.replicas
+        if self.replica_axes < len(replicas):
+            raise JaxLogValueError(
+                f"With replicas={replicas}, {key!r} needs {replicas.axes_needed}. Put {self.spec.site} under "
+                "the vmap over the replicas, and make that the outermost vmap."
+            )
+
+    def marked(self, key: str) -> Marked:
+        """The record as a value to pack under `key`. There, `split` leaves out the axes of the replicas."""
+        spec = self.spec
+        if self.value is None:
+            return Marked(key, spec.site, self.partials, spec.reduce, split=spec.split, part_of=spec.part_of)
+        split = None if spec.split is None else spec.split - len(spec.replicas)
+        return Marked(key, spec.site, self.value, spec.reduce, self.weight, split, part_of=spec.part_of)
 
     def map(self, fn: Callable[[Partial], Partial]) -> "Recorded":
         record = self.measured()
         return replace(record, partials={name: fn(partial) for name, partial in record.partials.items()})
 
     def only(self, keep: Any) -> "Recorded":
-        """Emptied unless the scalar `keep` is true."""
+        """The record if the scalar `keep` is true, and otherwise one that has counted nothing."""
         return self.map(lambda partial: partial.only(keep))
 
     def merged(self, other: "Recorded") -> "Recorded":
         return self.map(lambda partial: _merge(partial, other.partials[partial.reducer.state.name]))
 
-    def without_stacks(self, count: int) -> "Recorded":
-        """With the layers of the owner's first `count` stacks merged."""
-        if not count or (owner := self.spec.owner) is None:
+    def without_stacks(self, depth: int) -> "Recorded":
+        """With the layers of the owner's first `depth` stacks merged."""
+        if not depth or (owner := self.spec.owner) is None:
             return self
-        merged = self.map(lambda partial: collapse(partial, count))
-        return merged.with_spec(owner=replace(owner, stacks=owner.stacks[count:], loops=owner.loops[count:]))
+        merged = self.map(lambda partial: collapse(partial, depth))
+        return merged.with_spec(owner=replace(owner, stacks=owner.stacks[depth:], loops=owner.loops[depth:]))
 
     @property
     def layers(self) -> tuple[int, ...]:
         """The length of each of the owner's stacks."""
-        count = len(self.spec.owner.stacks) if self.spec.owner else 0
-        shapes = (partial.shape[self.lanes :][:count] for partial in self.partials.values())
+        depth = len(self.spec.owner.stacks) if self.spec.owner else 0
+        shapes = (partial.shape[self.lanes :][:depth] for partial in self.partials.values())
         # A record with a problem has no partials, and one key is enough to raise it.
-        return next(shapes, (1,) * count)
+        return next(shapes, (1,) * depth)
 
     @property
     def varying_axes(self) -> frozenset[Any]:
@@ -306,7 +357,7 @@ class Recorded:
 
 
 def merged_records(records: Iterable[Recorded]) -> list[Recorded]:
-    """The records measured, and those that only differ in their numbers merged."""
+    """The records reduced to partials. Those with the same spec and shapes are merged into one."""
     groups: dict[Any, Recorded] = {}
     for record in map(Recorded.measured, records):
         shapes = tuple(partial.shape for partial in record.partials.values())
@@ -326,7 +377,7 @@ def made_to_vary(tree: PyTree, axes: frozenset[Any]) -> Any:
 
 
 def _on_current_mesh(array: jax.Array) -> Any:
-    """The type of a constant names no mesh, and JAX cannot map such a type over an explicit mesh axis."""
+    """Puts a constant on the current mesh. Its type names none, so JAX could not vmap it over an explicit axis."""
     is_adrift = jax.sharding.get_abstract_mesh().explicit_axes and jax.typeof(array).sharding.mesh.empty
     return jax.sharding.reshard(array, jax.sharding.PartitionSpec()) if is_adrift else array
 
@@ -337,11 +388,12 @@ record_p.multiple_results = True
 
 @functools.cache
 def record_effect() -> Any:
+    """The markers' effect. It subclasses that of `jax.debug.callback`, which JAX allows under every transform."""
     return type("RecordEffect", (type(debug_effect(False)),), {"__str__": lambda self: "Record"})()
 
 
 def emit(record: Recorded, operands: Sequence[Any] = ()) -> None:
-    """Bind a marker for `record`, whose owner's positions count `operands`."""
+    """Inside a collector: bind a marker for `record`. The positions in its owner are indices into `operands`."""
     if is_collecting():
         places: dict[int, int] = {}
         record = record.moved(lambda position: places.setdefault(position, len(places)))
@@ -349,18 +401,24 @@ def emit(record: Recorded, operands: Sequence[Any] = ()) -> None:
         record_p.bind(*(operands[position] for position in places), *leaves, structure=structure)
 
 
+def hand_on(record: Recorded) -> None:
+    """Pass a record that an inner `collect` has taken out to the collector around it, if there is one."""
+    if is_collecting():
+        emit(record.measured().with_spec(replicas=current_collector().replicas, backward=False))
+
+
 def record_in(operands: Sequence[Any], structure: Any) -> Recorded:
-    """The record that a marker stands for. Its leaves follow the owner's arrays."""
+    """The record that a marker stands for. A marker's operands are the owner's arrays, then the record's leaves."""
     return structure.unflatten(operands[len(operands) - structure.num_leaves :])  # type: ignore[no-any-return]
 
 
 def _lanes_first(array: Any, dim: int | None, axis_data: Any) -> Any:
-    """A value that is the same in all lanes of a `vmap` is repeated, as a Python loop would repeat it."""
+    """The array with the vmapped axis in front. One without that axis is repeated, so it counts once per lane."""
     return batching.bdim_at_front(array, dim, axis_data.size, mesh_axis=axis_data.explicit_mesh_axis)
 
 
 def _weight_in_lanes(weight: Any, dim: int | None, value: Any, axis_data: Any) -> Any:
-    """`weight` in the rank of `value`, whose lanes are in front."""
+    """The weight under `vmap`, shaped to broadcast against `value`, whose vmapped axis is in front."""
     if weight is None or (dim is None and weight.ndim == 0):
         return weight
     weight = weight[None] if dim is None else _lanes_first(weight, dim, axis_data)
@@ -400,7 +458,7 @@ def _transpose(cotangents: Any, *operands: jax.Array, structure: Any) -> NoRetur
 
 
 def _run(*operands: jax.Array, structure: Any) -> list[Any]:
-    """A marker that runs has escaped: its collector would have taken it out."""
+    """Reached only if a marker is executed or lowered, which means that no collector has taken it out."""
     site = record_in(operands, structure).spec.site
     if is_collecting():
         raise JaxLogRuntimeError(
@@ -430,12 +488,13 @@ class Role(enum.Flag):
     """What a tap's value is, and what has been done to it."""
 
     PRIMAL = 0
-    TANGENT = enum.auto()
+    TANGENT = enum.auto()  # the value is a tangent, so reverse mode will transpose this tap
     WEIGHTED = enum.auto()  # the weight operand is more than a placeholder
-    SERVED = enum.auto()  # it has been differentiated before
+    DIFFERENTIATED = enum.auto()  # it has been differentiated before, so its gradient has been recorded
 
 
 def tap(value: object, weight: object, arrays: Sequence[jax.Array], spec: RecordSpec) -> Any:
+    """Return `value`, and record its cotangent in the backward pass. `arrays` are those of the spec's owner."""
     role = Role.PRIMAL if weight is None else Role.WEIGHTED
     return tap_p.bind(value, True if weight is None else weight, *arrays, spec=spec, role=role)
 
@@ -447,7 +506,7 @@ def _tap_jvp(
     if Role.TANGENT in role or isinstance(tangent, ad.Zero):
         return tap_p.bind(*primals, spec=spec, role=role), tangent
     return (
-        tap_p.bind(value, *others, spec=spec, role=role | Role.SERVED),
+        tap_p.bind(value, *others, spec=spec, role=role | Role.DIFFERENTIATED),
         tap_p.bind(tangent, *others, spec=spec, role=role | Role.TANGENT),
     )
 
@@ -455,7 +514,7 @@ def _tap_jvp(
 def _tap_transpose(
     cotangent: jax.Array, value: object, weight: object, *arrays: jax.Array, spec: RecordSpec, role: Role
 ) -> list[Any]:
-    if not is_collecting() and Role.SERVED not in role:
+    if not is_collecting() and Role.DIFFERENTIATED not in role:
         raise JaxLogRuntimeError(
             f"The gradient through {spec.site} is taken outside the collector, where it cannot be recorded. "
             "Write collect(jax.grad(f)), not jax.grad around collect(f)."
@@ -468,7 +527,7 @@ def _tap_batch(
     axis_data: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, spec: RecordSpec, role: Role
 ) -> Any:
     if dims[0] is None and dims[1] is None:
-        # Repeating it, as a marker does, would make the function's own results differ between lanes.
+        # A marker would repeat the value for each lane. Here that would add an axis to the user's own results.
         return tap_p.bind(*operands, spec=spec, role=role), None
     if spec.ignores_axes:
         return tap_p.bind(*operands, spec=spec, role=role), dims[0]

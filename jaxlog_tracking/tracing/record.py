@@ -1,8 +1,14 @@
-"""`record` and `record_grad`, which mark values deep inside a function, and `collect`, which brings them out."""
+"""`record` and `record_grad`, which mark values deep inside a function, and `collect`, which brings them out.
+
+The first two bind a marker for each leaf of their value. `collect_marked` is the other half: it runs a function
+through the interpreter, and returns what was recorded as `Marked` values with their full keys. The tracker packs
+those directly, while `collect` reduces them to collected logs for the user to carry.
+"""
 
 import functools
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import FrameType
@@ -11,45 +17,43 @@ from typing import Any, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 
-from jaxlog_tracking.buffers.select import Marked, as_jax_array, checked
+from jaxlog_tracking.buffers.select import Marked, WritePart, as_jax_array, checked
 from jaxlog_tracking.errors import JaxLogError, JaxLogTypeError
 from jaxlog_tracking.order import likely_place
 from jaxlog_tracking.reducers.base import Partial, measure
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
-from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.activations import Finished, activation_values
 from jaxlog_tracking.tracing.in_place import run_on_copies
 from jaxlog_tracking.tracing.interpreter import run_collecting
 from jaxlog_tracking.tracing.owners import describe_owner, keyed_values, without_recomputations
 from jaxlog_tracking.tracing.primitives import (
+    Collector,
     Recorded,
     RecordSpec,
     current_collector,
     emit,
+    hand_on,
     is_collecting,
     tap,
 )
 from jaxlog_tracking.tracing.rules import prepare_collecting
-from jaxlog_tracking.tracing.turns import in_turn, numbered
+from jaxlog_tracking.tracing.turns import numbered, with_turns
 from jaxlog_tracking.tree.keys import KeyClaims, column_key
 from jaxlog_tracking.tree.log import (
     CollectedLog,
     Log,
     PyTree,
     ReduceArgument,
+    as_collected_log,
     check_reduce,
     check_split,
     reducers_in,
-    summarize,
 )
 from jaxlog_tracking.tree.walk import Site, flatten, survey
 
 P = ParamSpec("P")
 
 T = TypeVar("T")
-
-# In the keys under which `tracker.write` records inside a step. They are the tracker's, so `collect` hands them on.
-WRITE_MARK = "<write "
 
 
 def record(
@@ -91,16 +95,19 @@ def record(
     return value
 
 
-def record_logs(tree: PyTree, site: str) -> None:
-    """Inside a collector: record the `Log` nodes of a tree under their own keys."""
-    spec = RecordSpec("", site, "mean", replicas=current_collector().replicas)
+def record_logs(tree: PyTree, site: str, part_of: WritePart | None = None) -> None:
+    """Inside a collector: record the `Log` nodes of a tree under their own keys. `site` names the call in errors."""
+    spec = current_collector().spec("", site, part_of=part_of)
     tree, leaves, _ = flatten(tree)
     for each in _sites_in(tree):
         emit(_record_at(each, leaves, spec))
 
 
 def _sites_in(tree: PyTree) -> list[Site]:
-    """Values that one operation has computed, such as a scan, stay in the order in which they are recorded."""
+    """The logged sites, in the order in which their names suggest that they were computed.
+
+    This order is the one that counts for values which come from a single operation, such as a scan.
+    """
     return sorted(survey(tree).logged, key=lambda site: likely_place(site.key))
 
 
@@ -169,40 +176,68 @@ def collect(fn: Callable[P, T]) -> Callable[P, tuple[T, dict[str, Log[Any]]]]:
     if not callable(fn):
         raise JaxLogTypeError(f"collect takes a function, as in collect(fn)(x); got a {type(fn).__name__}.")
 
-    # Not `updated`: the attributes of a jitted function, or the fields of a module, are not this one's.
+    # With `updated=()`, the attributes of a jitted function or of a module are not copied to the wrapper.
     @functools.wraps(fn, updated=())
     def collected(*args: P.args, **kwargs: P.kwargs) -> tuple[T, dict[str, Log[Any]]]:
-        result, values = collect_marked(functools.partial(run_on_copies, fn), args, kwargs)
-        logs = _as_logs(values)
-        if passing := {key: logs.pop(key) for key in list(logs) if WRITE_MARK in key}:
-            record_logs(passing, "tracker.write")
-        return result, logs
+        result, records = _records_of(functools.partial(run_on_copies, fn), args, kwargs)
+        # A `tracker.write` inside `fn` belongs to the tracker's step, and not among the logs.
+        for written in (record for record in records if record.spec.part_of):
+            hand_on(written)
+        own = [record for record in records if not record.spec.part_of]
+        return result, _as_logs(_marked_values(own, args, kwargs))
 
     return collected
+
+
+def _any_key(key: str) -> bool:
+    return True
 
 
 def collect_marked(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    wanted: Callable[[str], bool] | None = None,
-    replicas: Replicas = NO_REPLICAS,
+    wanted: Callable[[str], bool] = _any_key,
+    wanted_in_write: Callable[[str], bool] = _any_key,
+    collector: Collector | None = None,
 ) -> tuple[Any, list[Marked]]:
-    """`fn`'s result, and a marked value for each key that it recorded and that is `wanted`.
+    """`fn`'s result, and a marked value for each key that it recorded, in the order in which they were computed.
 
-    They are in the order in which they were computed. With `replicas`, the lanes of the outermost `vmap`s stay
-    apart, as the leading axes of each value.
+    A key is left out, before its value is checked, unless it is `wanted`. For the values of a `tracker.write`,
+    `wanted_in_write` decides.
     """
+    result, records = _records_of(fn, args, kwargs, collector)
+    return result, _marked_values(records, args, kwargs, wanted, wanted_in_write)
+
+
+def _records_of(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], collector: Collector | None = None
+) -> tuple[Any, list[Recorded]]:
     prepare_collecting()
     result, records = run_collecting(
-        lambda args, kwargs: fn(*args, **kwargs), args, kwargs, replicas=replicas
+        lambda args, kwargs: fn(*args, **kwargs), args, kwargs, collector=collector
     )
-    records, wanted = list(numbered(without_recomputations(records))), wanted or (lambda key: True)
-    named = [record for record in records if record.spec.activation is None]
-    probed = [record for record in records if record.spec.activation is not None]
-    return result, list(
-        in_turn(keyed_values(named, args, kwargs, wanted) + activation_values(probed, wanted))
-    )
+    return result, without_recomputations(records)
+
+
+def _marked_values(
+    records: Iterable[Recorded],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    wanted: Callable[[str], bool] = _any_key,
+    wanted_in_write: Callable[[str], bool] = _any_key,
+) -> list[Marked]:
+    """Gives the records their keys, and merges those that share one. Each write has keys of its own."""
+    named: dict[WritePart | None, list[Recorded]] = defaultdict(list)
+    probed: list[Recorded] = []
+    for record in numbered(records):
+        (named[record.spec.part_of] if record.spec.activation is None else probed).append(record)
+    values = keyed_values(named.pop(None, []), args, kwargs, wanted)
+    for part, group in named.items():
+        values += keyed_values(
+            group, args, kwargs, wanted_in_write if part and part.role == "value" else _any_key
+        )
+    return list(with_turns(values + activation_values(probed, wanted)))
 
 
 def _check_options(name: str, reduce: ReduceArgument, split: int | None) -> None:
@@ -214,9 +249,10 @@ def _check_options(name: str, reduce: ReduceArgument, split: int | None) -> None
 
 
 def _spec(function: str, name: str, at: Any) -> tuple[RecordSpec, list[Any]]:
+    """The spec for the user's call of `function`, and the arrays by which the module `at` will be recognised."""
     site = f"{function}({name!r}) at {line_of(sys._getframe(2))}"
     owner, arrays = (None, []) if at is None else describe_owner(at)
-    return RecordSpec(name, site, "mean", owner=owner, replicas=current_collector().replicas), arrays
+    return current_collector().spec(name, site, owner=owner), arrays
 
 
 def line_of(frame: FrameType) -> str:
@@ -231,6 +267,7 @@ def _has_gradient(site: Site, leaves: Sequence[object]) -> bool:
 
 
 def _record_at(site: Site, leaves: Sequence[object], spec: RecordSpec) -> Recorded:
+    """The record of one site. An error in the value is stored, to be raised only if its key is not excluded."""
     spec = replace(spec, name=site.key, reduce=site.reduce)
     weight = site.weight_in(leaves)
     try:
@@ -250,7 +287,7 @@ def _record_at(site: Site, leaves: Sequence[object], spec: RecordSpec) -> Record
 
 
 def _as_logs(values: Iterable[Marked]) -> dict[str, Log[Any]]:
-    """A `Log` for each key that the values give in a row."""
+    """A collected log for each key that the values would give in a row."""
     claims = KeyClaims()
     logs: dict[str, Log[Any]] = {}
     for marked in values:
@@ -262,7 +299,7 @@ def _as_logs(values: Iterable[Marked]) -> dict[str, Log[Any]]:
             for index in [None] if marked.split is None else range(partial.shape[0]):
                 key = column_key(marked.key, marked.reduce, partial.reducer, index)
                 claims.claim(key, marked.path)
-                logs[key] = with_automatic_sharding(summarize, partial, index).computed_in(marked.turn)
+                logs[key] = with_automatic_sharding(as_collected_log, partial, index).computed_in(marked.turn)
     return logs
 
 

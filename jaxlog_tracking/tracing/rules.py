@@ -1,8 +1,12 @@
-"""How records get out of the primitives that hold jaxprs: calls, loops, branches and custom derivatives.
+"""The interpreter's rules: how records get out of primitives that hold jaxprs, such as calls, loops and branches.
 
-Records leave loops and branches as partial states, so memory does not grow with a loop's length. A function
-with a custom derivative becomes one with the same derivative that also returns records; differentiation
-replaces it by the user's rule, which may or may not record the same values.
+Each rule binds its primitive again, with a body that also returns its records. Records leave loops and branches as
+partial states, so memory does not grow with a loop's length. A function with a custom derivative becomes one with
+the same derivative that also returns records. When it is differentiated, JAX runs the user's derivative rule in its
+place, which may or may not record the same values.
+
+For loops and branches, waiting for the interpreter would be too late. So `prepare_collecting`, in the second half
+of the file, has their rules applied as soon as they are bound. `_bind_control_flow` says why.
 """
 
 import contextlib
@@ -92,8 +96,8 @@ def _call(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -
 @rule("remat2")
 def _checkpoint(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
     body = with_records(params["jaxpr"])
-    # This primitive takes constants as operands. jax.checkpoint would see to that, but cannot say that the
-    # call is a recomputation, which is what keeps the compiler from merging it with the forward pass.
+    # This primitive wants its constants as operands, so they are made inputs here. Calling `jax.checkpoint` would
+    # do that too, but would lose the flag that keeps XLA from merging a recomputation with the forward pass.
     consts, jaxpr = consts_of(body.jaxpr), opened(body.jaxpr)
     types = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
     without_consts = jax.make_jaxpr(
@@ -138,6 +142,7 @@ def _shard_map(primitive: Primitive, params: Params, operands: Sequence[jax.Arra
 
 @rule("scan")
 def _scan(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
+    """Records that belong to the scanned layers come out stacked, like `ys`. All others are merged in the carry."""
     consts, carries = scan_layout(params)
     scanned = range(consts + carries, len(operands))
     body = with_partials(params["jaxpr"])
@@ -168,6 +173,7 @@ def _scan(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -
 
 
 def _stacked(record: Recorded, scanned: range, loop: InLoop) -> Recorded:
+    """The record, with a note in its owner that the scan has given it an axis of layers."""
     owner = record.spec.owner
     assert owner is not None
     arrays = tuple((path, position) for path, position in owner.arrays if position in scanned)
@@ -185,7 +191,7 @@ def _while(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) 
         return test(*operands[:test_consts], *carry)
 
     def records_of_test(carry: Sequence[jax.Array]) -> list[Recorded]:
-        """The loop's own test can return nothing but its answer, so a copy of it does the recording."""
+        """A loop's condition can return only a boolean, so it is run a second time to get its records."""
         return run_test(carry)[1] if test.record_types else []
 
     def step(state: tuple[list[Any], list[Recorded]]) -> Any:
@@ -194,7 +200,7 @@ def _while(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) 
         return carry, _merged(totals, records + records_of_test(carry))
 
     init = list(operands[carried.start :])
-    # Shards that stop at different times count differently.
+    # If shards may stop at different times, their totals differ, and the carry's type has to allow that.
     axes = varying_axes(test.jaxpr.out_avals[0])
     totals = made_to_vary(_empty_records(body.record_types + test.record_types), axes)
     carry, totals = jax.lax.while_loop(lambda state: run_test(state[0])[0][0], step, (init, totals))
@@ -206,13 +212,14 @@ def _while(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) 
     def from_test(at: int) -> int | None:
         return at if at < test_consts else from_body(at - test_consts + body_consts)
 
-    count = len(body.record_types)
-    of_test = totals[count:] + made_to_vary(records_of_test(init), axes)
-    return carry, [r.moved(from_body) for r in totals[:count]] + [r.moved(from_test) for r in of_test]
+    in_body = len(body.record_types)
+    of_test = totals[in_body:] + made_to_vary(records_of_test(init), axes)
+    return carry, [r.moved(from_body) for r in totals[:in_body]] + [r.moved(from_test) for r in of_test]
 
 
 @rule("cond")
 def _cond(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
+    """All branches must return the same types, so each returns its own records and empty ones for the others."""
     index = operands[0]
     bodies = [with_partials(branch) for branch in params["branches"]]
 
@@ -224,10 +231,10 @@ def _cond(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -
     types = [var.aval for var in opened(params["branches"][0]).invars]
     branches = tuple(jax.make_jaxpr(functools.partial(branch, i))(*types) for i in range(len(bodies)))
     results = primitive.bind(*operands, **{**params, "branches": branches})
-    count = len(opened(params["branches"][0]).outvars)
+    arity = len(opened(params["branches"][0]).outvars)
     structure = jax.tree.structure([record for body in bodies for record in body.record_types])
-    records = jax.tree.unflatten(structure, results[count:])
-    return results[:count], [record.moved(lambda at: at + 1) for record in records]
+    records = jax.tree.unflatten(structure, results[arity:])
+    return results[:arity], [record.moved(lambda at: at + 1) for record in records]
 
 
 def _merged(totals: list[Recorded], records: list[Recorded]) -> list[Recorded]:
@@ -235,7 +242,7 @@ def _merged(totals: list[Recorded], records: list[Recorded]) -> list[Recorded]:
 
 
 def _empty_records(types: list[Recorded]) -> list[Recorded]:
-    """Empty records, of the types that merging leaves unchanged."""
+    """Records that have counted nothing, to start a carry. They have the types that merging gives, as a carry must."""
     merged, shapes = jax.make_jaxpr(lambda records: _merged(records, records), return_shape=True)(types)
     return _zeros(jax.tree.unflatten(jax.tree.structure(shapes), merged.out_avals))
 
@@ -267,7 +274,7 @@ def _custom_jvp(primitive: Primitive, params: Params, operands: Sequence[jax.Arr
 @rule("custom_vjp_call")
 def _custom_vjp(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
     body = with_partials(params["call_jaxpr"])
-    count = len(operands)
+    arity = len(operands)
 
     def forward(*args: Any) -> Any:
         moving = [i for i, arg in enumerate(args) if arg.perturbed and _is_inexact(arg.value)]
@@ -280,7 +287,7 @@ def _custom_vjp(primitive: Primitive, params: Params, operands: Sequence[jax.Arr
 
     def backward(pullback: Any, cotangents: Any) -> tuple[Any, ...]:
         (gradients,) = pullback([Zero(c.aval) if type(c) is SymbolicZero else c for c in cotangents[0]])
-        return tuple(gradients.get(i) for i in range(count))
+        return tuple(gradients.get(i) for i in range(arity))
 
     call = jax.custom_vjp(lambda *args: body(*args))
     call.defvjp(forward, backward, symbolic_zeros=True)
@@ -301,18 +308,23 @@ def _original(primitive: Primitive, params: Params, args: Sequence[jax.Array]) -
 def _run_rule(
     body: Rewritten, differentiate: Callable[..., Any], primals: Sequence[jax.Array], *others: Any
 ) -> tuple[Any, list[Recorded]]:
-    """What `differentiate` returns, and the records that `body` would give."""
+    """Run the user's derivative rule through `differentiate`: its result, and the records that `body` would give.
+
+    The rule usually calls the function, and so yields those records itself.
+    """
     expected = body.record_types
-    result, found = run_collecting(differentiate, list(primals), *others, replicas=expected[0].spec.replicas)
-    keys = {(record.spec.scopes, record.spec.name) for record in expected}
+    result, found = run_collecting(
+        differentiate, list(primals), *others, collector=expected[0].spec.collector
+    )
+    keys = {(record.spec.scopes, record.spec.name, record.spec.part_of) for record in expected}
     shared = []
     for record in found:
-        if (record.spec.scopes, record.spec.name) in keys:
+        if (record.spec.scopes, record.spec.name, record.spec.part_of) in keys:
             shared.append(record)
-        else:  # The function has no output for it, so it goes on as a marker.
+        else:  # Only the rule records this, so `body` has no output for it. It becomes a marker again.
             emit(record.moved(lambda at: at if at < len(primals) else None), primals)
     records = merged_records(shared)
-    # A rule that does not call the function leaves no choice but to run both.
+    # If the rule has not recorded what the function does, the function has to run as well.
     if jax.tree.flatten(jax.tree.map(jax.typeof, records)) != jax.tree.flatten(expected):
         _, records = body(*[jax.lax.stop_gradient(x) if _is_inexact(x) else x for x in primals])
     return result, records
@@ -331,9 +343,10 @@ def _zero(array: jax.Array) -> SymbolicZero:
 
 
 def prepare_collecting() -> None:
-    """Hook into JAX and Flax. Loops and branches without markers are bound as ever."""
+    """Install the hooks into JAX and Flax, and check them. Loops and branches without markers are not affected."""
     _intercept_control_flow()
-    # Only a change of collector keeps JAX from reusing the traces of Flax's trial in the loop.
+    # Flax traces a scan's body once as a trial, which must bind no markers. The collector is part of JAX's cache
+    # keys, so switching it off also keeps those traces from being reused in the real loop.
     wrap_trial_of_linen_scan(no_collector)
     self_check("jax", MARKERS)
 
@@ -361,11 +374,11 @@ def _bind_control_flow(
 ) -> Any:
     """Takes the markers out of a loop or a branch when it is bound, before any transform has seen it.
 
-    JAX's transforms do not keep count of effects. Under `vmap` a batched predicate runs all branches, and runs
-    finished lanes of a loop again. Under `grad`, a scan moves equations that are the same in every iteration out
-    of the loop, and drops a `cond` whose results are unused. None of that can be undone afterwards, but all of
-    it is right for ordinary values. So a loop with markers becomes a loop that carries partial states, followed
-    by markers for its totals.
+    JAX's transforms do not preserve how often an effect runs. Under `vmap` a batched predicate runs all branches,
+    and runs finished lanes of a loop again. Under `grad`, a scan moves equations that are the same in every
+    iteration out of the loop, and drops a `cond` whose results are unused. None of that can be undone afterwards,
+    but all of it is right for ordinary values. So a loop with markers becomes a loop that carries partial states,
+    followed by markers for its totals.
     """
 
     def bind_plainly(*operands: jax.Array) -> list[Any]:
@@ -393,17 +406,17 @@ def _bind_control_flow(
 # their counts right where it can, and warns where it cannot.
 
 _tap_in = finder(lambda eqn: eqn.primitive is tap_p)
-_waiting_tap_in = finder(lambda eqn: eqn.primitive is tap_p and eqn.params["role"] in Role.WEIGHTED)
+_undifferentiated_tap_in = finder(lambda eqn: eqn.primitive is tap_p and eqn.params["role"] in Role.WEIGHTED)
 _AROUND_SCAN: ContextVar[Any] = ContextVar("around_scan", default=None)
 
 
 def _hides_lanes(index: Any, params: Params) -> bool:
     """Whether a backward pass through this `cond` would record a zero for each lane that did not take it."""
-    return is_collecting() and is_batched(index) and _waiting_tap_in(params) is not None
+    return is_collecting() and is_batched(index) and _undifferentiated_tap_in(params) is not None
 
 
 def _differentiated_per_lane(cond: Callable[..., list[Any]], operands: Sequence[Any]) -> list[Any]:
-    """In a `custom_vjp`, the `cond` is differentiated first and mapped afterwards."""
+    """Run the `cond` in a `custom_vjp`, so that JAX differentiates it first and applies `vmap` afterwards."""
     call = jax.custom_vjp(cond)
     call.defvjp(lambda *args: jax.vjp(cond, *args), lambda pullback, cotangents: pullback(cotangents))
     return call(*operands)
@@ -422,7 +435,7 @@ def _check_lanes_of_scan(operands: Sequence[jax.Array], params: Params) -> None:
 
 @contextlib.contextmanager
 def _around_scan(trace: object) -> Iterator[None]:
-    """While JAX transforms a scan, a marker that reaches `trace`, the one around it, has left the loop."""
+    """While JAX transforms a scan, note the trace around it. A marker bound in that trace has left the loop."""
     token = _AROUND_SCAN.set(trace)
     try:
         yield

@@ -1,7 +1,10 @@
-"""When each recorded key was computed, from the order of the records and the scans that they were in.
+"""Gives each recorded key its `Turn`, which says when it was computed, so that the first NaN can be told.
+
+`numbered` notes the order of the records. `timing_of` makes a sort key of that for each logged key, and
+`with_turns` sorts by it and hands out the turns.
 
 A scan over layers gives one record for all layers. Its keys are put in the order in which they ran: all of the
-first layer, then all of the second. A key that is recorded several times is complete only at the last of them.
+first layer, then all of the second. A key that is recorded several times takes the place of the last of them.
 """
 
 import itertools
@@ -13,12 +16,16 @@ from jaxlog_tracking.buffers.select import Marked
 from jaxlog_tracking.order import Turn, stage_of
 from jaxlog_tracking.tracing.primitives import InLoop, Recorded
 
-# It goes on counting from one collector to the next, since their logs may end up in one tree.
+# All collectors draw from this one sequence, since their logs may end up in one tree.
 _ranks = itertools.count()
 
 
 class Timing(NamedTuple):
-    """`place` holds the position of each scan and the iteration, from the outermost, and then the record's."""
+    """A sort key for when a value was computed.
+
+    `place` has two numbers for each scan around the record, outermost first: the scan's position, and the
+    iteration. The record's own position comes last.
+    """
 
     place: tuple[int, ...]
     is_backward: bool
@@ -30,7 +37,11 @@ class Timed(NamedTuple):
 
 
 def numbered(records: Iterable[Recorded]) -> Iterator[Recorded]:
-    """Each record with its position, and each of its scans with the position of that scan's first record."""
+    """Each record with its position in the list, and each scan around it with that of the scan's first record.
+
+    Scans have no identity here. Two neighbouring records are taken to be in the same scan if it runs the same way
+    for both, and the second has a later position within it.
+    """
     previous: Sequence[InLoop] = ()
     starts: list[InLoop] = []
     for position, record in enumerate(records):
@@ -48,14 +59,15 @@ def numbered(records: Iterable[Recorded]) -> Iterator[Recorded]:
 
 
 def timing_of(record: Recorded, layer: Sequence[int]) -> Timing:
-    """For a `numbered` record, and an index into each of its stacks."""
+    """When one layer of a `numbered` record was computed. `layer` has an index for each of its stacks."""
     spec, place = record.spec, []
     for loop, index in zip(spec.owner.loops if spec.owner else (), layer, strict=True):
         place += [loop.position, -index if loop.reverse else index]
     return Timing((*place, spec.position), spec.is_gradient)
 
 
-def in_turn(values: Iterable[Timed]) -> Iterator[Marked]:
+def with_turns(values: Iterable[Timed]) -> Iterator[Marked]:
+    """The values in the order in which they were computed, each with its `Turn`."""
     is_late = False
     for timing, marked in sorted(values, key=lambda timed: timed.timing):
         is_late = is_late or timing.is_backward or stage_of(marked.key).is_backward

@@ -1,12 +1,15 @@
-"""What one step of `tracker.jit` or `tracker.scan` logs, and `tracker.write` in compiled code.
+"""Gathers what one step of `tracker.jit` or `tracker.scan` logs, and implements `tracker.write` in compiled code.
 
-Inside a step, a write records its values under a name of its own. So it needs no callback, and its words go with
-the step's, together with whether it ran. Anywhere else it is a callback.
+All of this runs while JAX traces. `StepValues` runs the user's step under a collector, adds the `Log` nodes that it
+returns, and packs everything into the step's words.
+
+`write_in_compiled_code` has two ways. Inside such a step, it records its values, each with a `WritePart` that keeps
+it apart from the step's own. Their words are appended to the step's, with a *receipt* that tells the host whether
+the write ran, so no callback is needed. In any other compiled code, it sends its words in a host callback.
 """
 
 import functools
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -18,9 +21,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlog_tracking.buffers.pack import Layout, Words, WriteLayout, pack
+from jaxlog_tracking.buffers.replica_axes import with_replica_axes
 from jaxlog_tracking.buffers.select import (
     Marked,
     Selection,
+    Write,
+    WritePart,
     check_site_count,
     choose_for_write,
     find_label,
@@ -36,12 +42,11 @@ from jaxlog_tracking.reducers import REDUCERS
 from jaxlog_tracking.reducers.base import measure
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
-from jaxlog_tracking.tracing.primitives import current_collector, is_collecting
-from jaxlog_tracking.tracing.record import WRITE_MARK, collect_marked, record
+from jaxlog_tracking.tracing.primitives import Collector, current_collector, is_collecting
+from jaxlog_tracking.tracing.record import collect_marked, record_logs
 from jaxlog_tracking.tracker.channel import Address, Channel, either_way
 from jaxlog_tracking.tracker.lifecycle import Lifecycle
-from jaxlog_tracking.tree.keys import ROOT_KEY
-from jaxlog_tracking.tree.log import PyTree, is_log
+from jaxlog_tracking.tree.log import Log, PyTree
 from jaxlog_tracking.tree.walk import flatten, survey
 
 STILL_COMPILED = (
@@ -49,28 +54,31 @@ STILL_COMPILED = (
     "debug with real values, call the function itself: there, record does nothing."
 )
 
-# The keys of a write's records: its number, its replica, whether it has bare values, and which of its parts it is.
-_WRITE_KEY = re.compile(WRITE_MARK + r"([0-9]+) ([0-9]*) ([01]) (values|step|tracker)>/?(.*)", re.DOTALL)
+_WRITE = "tracker.write"
 _write_numbers = itertools.count()
 
 
 class _Step(NamedTuple):
-    call: str | None  # `None` if it does not advance the count
-    tracker_number: int | None  # `None` if that is traced
+    """The compiled step that is being traced."""
+
+    call: str | None  # such as "tracker.jit"; `None` if the step does not advance the count
+    tracker_number: (
+        int | None
+    )  # `None` if the tracker is an argument of compiled code, so its number is traced
 
 
-# Part of the key of JAX's caches, since a function that writes is traced differently inside a step.
+# JAX includes this in the keys of its caches, since a function that writes is traced differently inside a step.
 _STEP = jax.make_user_context(default_value=None)
 
 
 def step_of(call: str | None, address: Address) -> AbstractContextManager[Any]:
-    """The block in which a step is traced."""
+    """A context manager to trace a step in, so that a `tracker.write` inside it knows where it is."""
     number = address.number if isinstance(address.number, int) else None
     return _STEP(_Step(call, number))  # type: ignore[no-any-return]
 
 
 def outer_step(address: Address) -> str | None:
-    """The call whose step is being traced, unless that is known to be another tracker's."""
+    """The name of the call whose step is being traced; `None` if there is none, or it is another tracker's."""
     step: _Step | None = _STEP.value
     if step is None or (address.lifecycle is not None and step.tracker_number not in (None, address.number)):
         return None
@@ -90,16 +98,19 @@ class StepValues:
         self._written: list[Marked] = []
         self._write_selection = replace(self.selection, prefix="")  # A write is no part of a phase.
         self.has_records = False
-        self.found_any = False  # also counts what the selection leaves out
+        self.found_any = False  # whether the step logs anything, even if the selection leaves it all out
 
     def run(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], replicas: Replicas
     ) -> Any:
-        """`fn`'s result, after taking its records."""
-        result, records = collect_marked(fn, tuple(args), kwargs, self._wanted, replicas)
+        """Call `fn` under a collector, keep what it records, and return its result."""
+        result, records = collect_marked(
+            fn, tuple(args), kwargs, self._wanted, self._wanted_in_write, Collector(replicas)
+        )
         self.has_records = bool(records)
-        self._written = [marked for marked in records if _WRITE_KEY.search(marked.key)]
-        records = [marked for marked in records if not _WRITE_KEY.search(marked.key)]
+        self.found_any |= self.has_records
+        self._written = [marked for marked in records if marked.part_of]
+        records = [marked for marked in records if not marked.part_of]
         self.values += records
         self.label = next(
             (marked for marked in records if is_step_key(marked.key, self.step_key, self.selection)), None
@@ -108,11 +119,13 @@ class StepValues:
 
     def _wanted(self, key: str) -> bool:
         self.found_any = True
-        selection = self.selection
-        if written := _WRITE_KEY.search(key):
-            if written[4] != "values":
-                return True
-            key, selection = written[5] or ROOT_KEY, self._write_selection
+        return self._may_need(key, self.selection)
+
+    def _wanted_in_write(self, key: str) -> bool:
+        return self._may_need(key, self._write_selection)
+
+    def _may_need(self, key: str, selection: Selection) -> bool:
+        """Whether a recorded key may end up in a row, or label one. Its reducer and split are not known here."""
         may_be_kept = selection.keeps(key) or selection.may_keep(key, "mean", split=0)
         return may_be_kept or is_step_key(key, self.step_key, selection)
 
@@ -142,6 +155,7 @@ def nothing_to_log(call: str, fn: object) -> str:
 
 
 def write_in_compiled_code(address: Address, tree: PyTree, step: object, replica: int | None) -> None:
+    """While tracing: `tracker.write(tree, step=step, replica=replica)`."""
     settings = address.settings
     tree, leaves, _ = flatten(tree)
     if medium := next((leaf for leaf in leaves if isinstance(leaf, Media)), None):
@@ -163,18 +177,19 @@ def write_in_compiled_code(address: Address, tree: PyTree, step: object, replica
         return pack(marked_values(sites, leaves, replicas), label, settings.selection, replicas, fused=True)
 
     def receive(lifecycle: Lifecycle, layout: Layout, words: np.ndarray) -> bool:
-        # After a loop was cut short, all later writes would land on the step at which it was.
+        # Once a scan has been stopped early, the count stands still, and all later writes would land on one row.
         if not lifecycle.has_cut_a_scan:
             lifecycle.steps.write_fetched(words[:, 0], layout, replica)
             lifecycle.scanned_rows = lifecycle.steps.rows
         return False
 
-    outgoing = jax.lax.stop_gradient(either_way("tracker.write", pack_write, settings.replicas))
-    channel = Channel("tracker.write", address, outgoing)
+    outgoing = jax.lax.stop_gradient(either_way(_WRITE, pack_write, settings.replicas))
+    channel = Channel(_WRITE, address, outgoing)
     channel.send(receive, jax.tree.map(lambda words: words[None], outgoing), jnp.int32(0))
 
 
 def _record_write(address: Address, tree: PyTree, step: object, replica: int | None) -> None:
+    """Inside a step: record a write's values, its label and its tracker's number, for `_with_writes` to pack."""
     tree, leaves, _ = flatten(tree)
     sites = choose_for_write(tree, address.settings.selection).sites
     bare = [site for site in sites if site.bare]
@@ -182,53 +197,46 @@ def _record_write(address: Address, tree: PyTree, step: object, replica: int | N
     replicas = current_collector().replicas
     shapes = [shape_of(leaves[site.needs()[0]])[: len(replicas)] for site in bare or sites]
     axes = replicas if replica is not None or replicas in shapes else NO_REPLICAS
-    marked_values(
-        bare, leaves, axes if replica is None else NO_REPLICAS
-    )  # It refuses an array outside a `Log`.
-
-    def for_each_replica(x: Any) -> Any:
-        lacks_axes = replica is not None or not shape_of(x)
-        return jnp.broadcast_to(x, (*axes, *shape_of(x))) if axes and lacks_axes and not is_log(x) else x
-
-    def is_left_alone(node: object) -> bool:
-        return replica is None and is_log(node)
-
-    name = f"{WRITE_MARK}{next(_write_numbers)} {'' if replica is None else replica} {int(bool(bare))} {{}}>".format
+    # Called only for its check, which refuses an array outside a `Log`.
+    marked_values(bare, leaves, axes if replica is None else NO_REPLICAS)
+    with_axes = functools.partial(with_replica_axes, replicas=axes, arrays_too=replica is not None)
+    write = Write(next(_write_numbers), replica, bool(bare))
     for root in tree if type(tree) is tuple else (tree,):
-        record(name("values"), jax.tree.map(for_each_replica, root, is_leaf=is_left_alone), "last")
-    record(name("tracker"), for_each_replica(jnp.int32(address.number)), "max")
+        record_logs(Log(with_axes(root), "last"), _WRITE, WritePart(write, "value"))
+    # The weight of this record tells the host how often the write ran, which may be never under a `cond`.
+    number = with_axes(jnp.int32(address.number))
+    record_logs({"tracker": Log(number, "max")}, _WRITE, WritePart(write, "tracker"))
     if step is not None:
-        record(name("step"), for_each_replica(step), "max")
+        record_logs({"step": Log(with_axes(step), "max")}, _WRITE, WritePart(write, "label"))
 
 
 def _with_writes(words: Words, records: Sequence[Marked], selection: Selection, replicas: Replicas) -> Words:
-    """The step's words, followed by those of each write."""
-    writes: dict[tuple[int, str, str], dict[str, list[Marked]]] = defaultdict(lambda: defaultdict(list))
+    """The step's words, followed for each write by the words of its values and by its receipt."""
+    writes: dict[Write, dict[str, list[Marked]]] = defaultdict(lambda: defaultdict(list))
     for marked in records:
-        number, replica, has_bare_values, part, key = _WRITE_KEY.findall(marked.key)[0]
-        named = replace(marked, key=key or (ROOT_KEY if part == "values" else part), path="tracker.write")
-        writes[int(number), replica, has_bare_values][part].append(named)
+        assert marked.part_of is not None
+        writes[marked.part_of.write][marked.part_of.role].append(marked)
     layout, arrays = words.layout, [] if words.array is None else [words.array]
-    for (_, replica, has_bare_values), parts in sorted(writes.items()):
-        own = pack(parts["values"], next(iter(parts["step"]), None), selection, replicas, fused=True)
+    for write, by_role in sorted(writes.items()):
+        own = pack(by_role["value"], next(iter(by_role["label"]), None), selection, replicas, fused=True)
         if own.array is not None:
             start, end = layout.width, layout.width + own.layout.width
-            place = slice(start, end), slice(end, end + 2), int(replica) if replica else None
-            layout.writes.append(WriteLayout(own.layout, *place, has_bare_values == "1"))
+            places = slice(start, end), slice(end, end + 2)
+            layout.writes.append(WriteLayout(own.layout, *places, write.replica, write.has_bare_values))
             layout.width = end + 2
-            arrays += [
-                own.array,
-                with_automatic_sharding(functools.partial(_stamp, replicas), parts["tracker"][0].value),
-            ]
+            receipt = with_automatic_sharding(
+                functools.partial(_receipt, replicas), by_role["tracker"][0].value
+            )
+            arrays += [own.array, receipt]
     return Words(layout, jnp.concatenate(arrays, -1) if arrays else None)
 
 
-def _stamp(replicas: Replicas, recorded: Any) -> jax.Array:
-    """From the record of the tracker's number: how often the write ran, and that number."""
+def _receipt(replicas: Replicas, recorded: Any) -> jax.Array:
+    """Two words, from the record of the tracker's number: how often the write ran in the step, and that number."""
     partial = (
         recorded["max"]
         if isinstance(recorded, dict)
         else measure(recorded, REDUCERS["max"], keep=tuple(range(len(replicas))))
     )
-    stamp = jnp.stack([partial.weight, jnp.where(partial.counted, partial.fields["max"], 0)], -1)
-    return stamp.astype(np.uint32).reshape((-1, 2) if replicas else 2)
+    receipt = jnp.stack([partial.weight, jnp.where(partial.counted, partial.fields["max"], 0)], -1)
+    return receipt.astype(np.uint32).reshape((-1, 2) if replicas else 2)

@@ -211,10 +211,10 @@ class CollectedLog(Log[Any]):
 
 
 class SummaryLog(CollectedLog):
-    """A `Log` of values that are already reduced, as `collect` returns them.
+    """A collected log whose values are already reduced. Users' pickles hold this class by name.
 
     `data` and `weight` are for people to read. The tracker reads `bits`, the packed partial state that
-    `format` describes, so that summaries merge as the raw values would.
+    `format` describes, so that collected logs merge as the raw values would.
     """
 
     bits: jax.Array
@@ -238,7 +238,7 @@ class SummaryLog(CollectedLog):
 
 
 @jax.jit
-def summarize(partial: Partial, index: jax.Array | None) -> SummaryLog:
+def as_collected_log(partial: Partial, index: jax.Array | None) -> SummaryLog:
     """A `SummaryLog` for a partial state, or for one index on its key axis."""
     if index is not None:
         partial = partial.map(lambda array: array[index])
@@ -254,7 +254,7 @@ def summarize(partial: Partial, index: jax.Array | None) -> SummaryLog:
     return SummaryLog(value, as_reduce(partial.reducer), partial.weight, bits, format)
 
 
-def partial_in_summary(
+def partial_in_collected_log(
     key: str, reducer: Reducer, bits: jax.Array, weight: object, format: Format
 ) -> Partial:
     """The state in a `SummaryLog`, whose key axes are the leading axes that `vmap` or `scan` gave it."""
@@ -277,13 +277,14 @@ def _unpack(bits: jax.Array, weight: jax.Array | None, reducer: Reducer, format:
         start = stop
     partial = Partial(_scale_out_of_peak(fields), reducer)
     if weight is not None:
-        # Setting a summary's weight to 0 empties it, as it does any other Log.
+        # Setting a collected log's weight to 0 empties it, as it does any other Log.
         partial = partial.only(weight.astype(bool) | (partial.weight == 0))
     return partial
 
 
-# Checkpoints hold a summary's bits, so their number is fixed, and leaves no word for `scale`. But of `peak`, only
-# the exponent matters, and whether it is NaN. A set sign bit says that its mantissa holds the scale's exponent.
+# Checkpoints hold the bits of collected logs, so their size cannot change, and there is no word for `scale`. It is
+# stored inside `peak`, of which only the exponent matters, and whether it is NaN. A set sign bit says that the
+# mantissa of `peak` holds the scale's exponent.
 _SIGN, _EXPONENT = np.uint32(1 << 31), np.uint32(0xFF << 23)
 
 

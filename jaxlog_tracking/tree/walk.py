@@ -30,9 +30,9 @@ from jaxlog_tracking.tree.log import (
     Reduce,
     SummaryLog,
     WordsOfKeys,
-    partial_in_summary,
+    as_collected_log,
+    partial_in_collected_log,
     reducers_in,
-    summarize,
 )
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ class Site:
     split: int | None = None
     weight: int | None = None
     composite: tuple[PyTreeDef, Callable[[Any], ArrayLike]] | None = None
-    summary: tuple[int, Format] | None = None  # position and format of a `SummaryLog`'s bits
+    collected: tuple[int, Format] | None = None  # position and format of a `SummaryLog`'s bits
     part: int | None = None  # index on the last axis of a `PackedLog`'s data and weight
     is_metric: bool = False  # whether its composite is an object for `reduce="merge"`
     stamp: int | None = None  # position of a counter that changes whenever a `PackedLog` is refreshed
@@ -95,7 +95,7 @@ class Site:
 
     def needs(self) -> list[int]:
         """The positions of all leaves that logging this value reads."""
-        value = [self.summary[0]] if self.summary else list(self.positions)
+        value = [self.collected[0]] if self.collected else list(self.positions)
         return value + [position for position in (self.weight, self.stamp) if position is not None]
 
     def moved(self, position: Mapping[int, int]) -> "Site":
@@ -103,17 +103,21 @@ class Site:
         start = position[self.needs()[0]] if self.positions else 0
         return replace(
             self,
-            positions=range(start, start + (1 if self.summary else len(self.positions))),
+            positions=range(start, start + (1 if self.collected else len(self.positions))),
             weight=None if self.weight is None else position[self.weight],
             stamp=None if self.stamp is None else position[self.stamp],
-            summary=self.summary and (start, self.summary[1]),
-            composite=None if self.summary else self.composite,
+            collected=self.collected and (start, self.collected[1]),
+            composite=None if self.collected else self.composite,
         )
 
     def value(self, leaves: Sequence[Any]) -> Any:
         if self.bundled is not None:
             partial = self.partial_in(leaves)
-            return self._bundled_field("value", leaves) if partial is None else summarize(partial, None).data
+            return (
+                self._bundled_field("value", leaves)
+                if partial is None
+                else as_collected_log(partial, None).data
+            )
         if self.composite is None:
             return self._own_part(leaves[self.positions.start])
         treedef, to_array = self.composite
@@ -132,8 +136,11 @@ class Site:
     def _bundled_field(self, name: str, leaves: Sequence[Any]) -> Any:
         return self.bundled and self._own_part(self.bundled.read(leaves[self.positions.start]).get(name))
 
-    def partial_in(self, leaves: Sequence[Any], replica_axes: int = 0) -> Partial | None:
-        """The state of the values, if they are reduced already, as by `collect`."""
+    def partial_in(self, leaves: Sequence[Any], kept_axes: int = 0) -> Partial | None:
+        """The state of the values, if they are reduced already, as by `collect`.
+
+        `kept_axes` leading axes are known to come from the caller's `vmap`, and not to be a metric object's own.
+        """
         if self.bundled is not None and not self.bundled.raw:
             words = jnp.asarray(leaves[self.positions.start])
             fields = {name: x for name, x in self.bundled.read(words).items() if name != "stamp"}
@@ -143,12 +150,12 @@ class Site:
             return Partial(fields, *reducers_in(self.reduce)).map(lambda x: x[own])
         if self.is_metric:
             return partial_of_metric(
-                self.key, self.value(leaves), self.weight_in(leaves), self.split, replica_axes
+                self.key, self.value(leaves), self.weight_in(leaves), self.split, kept_axes
             )
-        if self.summary is None:
+        if self.collected is None:
             return None
-        (position, format), (reducer,) = self.summary, reducers_in(self.reduce)
-        return partial_in_summary(self.key, reducer, leaves[position], self.weight_in(leaves), format)
+        (position, format), (reducer,) = self.collected, reducers_in(self.reduce)
+        return partial_in_collected_log(self.key, reducer, leaves[position], self.weight_in(leaves), format)
 
     def _own_part(self, leaf: Any) -> Any:
         return leaf if self.part is None or not getattr(leaf, "ndim", 0) else leaf[..., self.part]
@@ -213,9 +220,8 @@ class _Walk:
         elif (pairs := children(node)) is None:
             self._add(node, here)
         else:
-            if getattr(type(node), "_ends_with_stamp", False) and jax.tree.leaves(
-                pairs[-1][1]
-            ):  # the state of `watch_optimizer`
+            # The last leaf in the state of `watch_optimizer` is the stamp for the logs in it.
+            if getattr(type(node), "_ends_with_stamp", False) and jax.tree.leaves(pairs[-1][1]):
                 here = replace(here, stamp=self._position + len(jax.tree.leaves(node)) - 1)
             for entry, child in pairs:
                 below = replace(
@@ -254,8 +260,8 @@ class _Walk:
             here = replace(here, turn=log.turn)
         if isinstance(log, SummaryLog) and spans["bits"] and spans["data"]:
             composite = jax.tree.structure(log.data), _as_it_is
-            summary = spans["bits"].start, log.format
-            self._add(log.data, replace(here, composite=composite, summary=summary))
+            collected = spans["bits"].start, log.format
+            self._add(log.data, replace(here, composite=composite, collected=collected))
         elif isinstance(log, LogBundle):
             for group in log.contents if spans["data"] else ():
                 each = replace(here, reduce=group.reduce, positions=spans["data"], bundled=group, stamp=None)

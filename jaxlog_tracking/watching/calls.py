@@ -1,6 +1,6 @@
 """What happens when a module of a probed model is called, in any library: its output is marked.
 
-A layer of a stack is known by its arrays, which have lost an axis since the probe first saw them. A few of them go
+A layer of a stack is known by its arrays, which have lost an axis since `probe` first saw them. A few of them go
 into each marker, so that a scan over them keeps its layers apart, as it does for `record(at=...)`.
 """
 
@@ -21,9 +21,8 @@ from jaxlog_tracking.tracing.activations import layer_paths, reducer_of
 from jaxlog_tracking.tracing.primitives import (
     Activation,
     Owner,
-    Probe,
+    ProbeCall,
     Recorded,
-    RecordSpec,
     Stacked,
     collecting,
     current_collector,
@@ -43,10 +42,10 @@ _ARRAYS_TO_FOLLOW = 2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Outline:
-    """A model as the probe first saw it: the shape of each array of floats, and where its modules are."""
+class ModelOutline:
+    """A model as `probe` first saw it: the shape of each array of floats, and where its modules are."""
 
-    probe: Probe
+    probe: ProbeCall
     shapes: Mapping[Path, Shape]
     modules: frozenset[Path]
     without_arrays: frozenset[Path] = frozenset()  # the modules that have none, as far as they are known
@@ -60,7 +59,7 @@ class Outline:
 
 
 @dataclass(frozen=True)
-class Call:
+class MethodCall:
     """A method of a module, while it runs.
 
     Attributes:
@@ -70,7 +69,7 @@ class Call:
         occasion: Stands for this call in the keys of caches, which must not hold its arrays.
     """
 
-    outline: Outline
+    outline: ModelOutline
     path: Path
     stacked: tuple[Stacked, ...]
     arrays: tuple[Any, ...]
@@ -78,10 +77,10 @@ class Call:
     occasion: object = field(default_factory=object)
 
 
-_RUNNING: ContextVar[tuple[Call, ...]] = ContextVar("running_modules", default=())
+_RUNNING: ContextVar[tuple[MethodCall, ...]] = ContextVar("running_modules", default=())
 
 
-def running_around(probe: Probe, path: Path) -> Call | None:
+def running_around(probe: ProbeCall, path: Path) -> MethodCall | None:
     """The innermost call of the module at `path`, or of one that holds it."""
     calls = (call for call in reversed(_RUNNING.get()) if call.outline.probe is probe)
     return next((call for call in calls if path[: len(call.path)] == call.path), None)
@@ -96,21 +95,26 @@ def is_floats(leaf: Any) -> bool:
 
 
 def run_method(
-    outline: Outline, path: Path, cls: type, name: str, arrays: Mapping[Path, Any], method: Callable[[], Any]
+    outline: ModelOutline,
+    path: Path,
+    cls: type,
+    name: str,
+    arrays: Mapping[Path, Any],
+    method: Callable[[], Any],
 ) -> Any:
     """What `method` returns, marked if it is the module's output. `arrays` are those that the module has now."""
     outer = running_around(outline.probe, path)
     # Such as `super().__call__`, whose result is not yet the module's output.
     is_nested = outer is not None and outer.path == path and outer.has_output
     stacked, followed = _place_in_stacks(outline, path, arrays, outer)
-    call = Call(outline, path, stacked, followed, is_nested or name == "__call__")
+    call = MethodCall(outline, path, stacked, followed, is_nested or name == "__call__")
     with _running(call):
         result = method()
     return _marked_output(call, cls, result) if call.has_output and not is_nested else result
 
 
 @contextlib.contextmanager
-def _running(call: Call) -> Iterator[None]:
+def _running(call: MethodCall) -> Iterator[None]:
     # A module without arrays borrows those of the call around it. If it is jitted, JAX must not keep them.
     lends = any(path[: len(call.path)] == call.path for path in call.outline.without_arrays)
     token = _RUNNING.set((*_RUNNING.get(), call))
@@ -122,7 +126,7 @@ def _running(call: Call) -> Iterator[None]:
 
 
 def _place_in_stacks(
-    outline: Outline, path: Path, arrays: Mapping[Path, Any], outer: Call | None
+    outline: ModelOutline, path: Path, arrays: Mapping[Path, Any], outer: MethodCall | None
 ) -> tuple[tuple[Stacked, ...], tuple[Any, ...]]:
     """The stacks around a module, and the arrays to know its layer by."""
     lost = {at: _lost_axes(outline.shapes[at], x.shape) for at, x in arrays.items() if at in outline.shapes}
@@ -147,7 +151,7 @@ def _lost_axes(before: Shape, now: Shape) -> Shape:
     return lost if len(lost) == count else ()
 
 
-def _depth_of_stack(outline: Outline, path: Path, start: int, size: int) -> int:
+def _depth_of_stack(outline: ModelOutline, path: Path, start: int, size: int) -> int:
     """The stack is the smallest module that has all arrays of the largest module that can be one."""
     below = {depth: outline.shapes_below(path[:depth]) for depth in range(start, len(path) + 1)}
     depths = [depth for depth in below if path[:depth] in outline.modules]
@@ -155,7 +159,7 @@ def _depth_of_stack(outline: Outline, path: Path, start: int, size: int) -> int:
     return max((depth for depth in depths if len(below[depth]) == len(below[largest])), default=len(path))
 
 
-def _marked_output(call: Call, cls: type, output: PyTree) -> PyTree:
+def _marked_output(call: MethodCall, cls: type, output: PyTree) -> PyTree:
     probe, collector = call.outline.probe, current_collector()
     if not _may_be_chosen(call):
         probe.passed_over.update(layer_paths(call.path, call.stacked))
@@ -168,9 +172,7 @@ def _marked_output(call: Call, cls: type, output: PyTree) -> PyTree:
     def marked(part: Path, x: Any) -> Any:
         name = join(*part) if len(parts) > 1 else ""
         activation = Activation(probe, call.path, call.stacked, call.outline.root, name)
-        spec = RecordSpec(
-            "act", site, reduce, owner=owner, replicas=collector.replicas, activation=activation
-        )
+        spec = collector.spec("act", site, reduce, owner=owner, activation=activation)
         emit(Recorded(spec, x), call.arrays)
         if not probe.grads or not isinstance(x, jax.core.Tracer):
             return x
@@ -181,7 +183,7 @@ def _marked_output(call: Call, cls: type, output: PyTree) -> PyTree:
     return _map_floats(output, marked)
 
 
-def _may_be_chosen(call: Call) -> bool:
+def _may_be_chosen(call: MethodCall) -> bool:
     """Which stacks give an index to the path is only known later: those that a scan runs over."""
     globs = call.outline.probe.modules
     if globs is None:

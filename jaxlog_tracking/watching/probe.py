@@ -21,7 +21,7 @@ from jaxlog_tracking.tracing.hooks import check_once, separate_traces_of_linen_j
 from jaxlog_tracking.tracing.interpreter import run_collecting
 from jaxlog_tracking.tracing.primitives import (
     Activation,
-    Probe,
+    ProbeCall,
     Recorded,
     RecordSpec,
     emit,
@@ -30,7 +30,7 @@ from jaxlog_tracking.tracing.primitives import (
 from jaxlog_tracking.tracing.record import line_of
 from jaxlog_tracking.tree.libraries import is_flax_module
 from jaxlog_tracking.watching.arrays import check_stats
-from jaxlog_tracking.watching.calls import Outline, Path, is_floats, run_method, running_around
+from jaxlog_tracking.watching.calls import ModelOutline, Path, is_floats, run_method, running_around
 from jaxlog_tracking.watching.twins import is_module, nodes_in, twin_of
 
 Model = TypeVar("Model")
@@ -77,14 +77,14 @@ def probe(
         raise JaxLogTypeError(f"probe takes a model, and got the class {model.__name__}. Make an instance.")
     if not is_collecting():
         return model
-    options = Probe(f"probe at {line_of(sys._getframe(1))}", stats, globs, grads)
+    options = ProbeCall(f"probe at {line_of(sys._getframe(1))}", stats, globs, grads)
     stand_in = _stand_in(model, options)
     # With this marker, the collector can tell that a probe has seen nothing.
     emit(Recorded(RecordSpec("act", options.site, "mean", activation=Activation(options))))
     return cast(Model, stand_in)
 
 
-def _stand_in(model: Any, options: Probe) -> Any:
+def _stand_in(model: Any, options: ProbeCall) -> Any:
     if is_module(owner := getattr(model, "__self__", None)) and hasattr(model, "__func__"):
         return getattr(_stand_in(owner, options), model.__func__.__name__)
     if isinstance(model, _ProbedLinen):
@@ -99,13 +99,13 @@ def _stand_in(model: Any, options: Probe) -> Any:
     return _ProbedLinen(model, options)
 
 
-_LINEN_PROBE: ContextVar[Probe | None] = ContextVar("linen_probe", default=None)
+_LINEN_PROBE: ContextVar[ProbeCall | None] = ContextVar("linen_probe", default=None)
 
 
 class _ProbedLinen:
     """Stands for a Linen module, or a function that applies one. Calling it or its methods sets Linen's hook."""
 
-    def __init__(self, model: Any, options: Probe) -> None:
+    def __init__(self, model: Any, options: ProbeCall) -> None:
         self._model, self._options = model, options
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +134,7 @@ def _linen_place(module: Any) -> Hashable:
     return options, module.path, outer and outer.occasion
 
 
-def _intercept(options: Probe, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _intercept(options: ProbeCall, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     module, name = context.module, context.method_name
     # Of two probes around one module, the inner one records.
     if name == "setup" or module.scope is None or _LINEN_PROBE.get() is not options or not is_collecting():
@@ -150,7 +150,7 @@ def _intercept(options: Probe, method: Callable[..., Any], args: Any, kwargs: An
         outline = outer.outline
     else:
         modules = frozenset(at[:depth] for at in arrays for depth in range(len(at) - 1))
-        outline = Outline(options, {at: x.shape for at, x in arrays.items()}, modules, root=len(path))
+        outline = ModelOutline(options, {at: x.shape for at, x in arrays.items()}, modules, root=len(path))
     return run_method(outline, path, type(module), name, arrays, lambda: method(*args, **kwargs))
 
 

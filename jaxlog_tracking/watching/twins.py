@@ -1,4 +1,4 @@
-"""Twins of Equinox and NNX modules: copies that share the arrays, and whose methods tell the probe when they run.
+"""Twins of Equinox and NNX modules: copies that share the arrays, and whose methods tell `probe` when they run.
 
 A twin has a subclass of its module's class, and a static attribute with its path. So it keeps both through any
 transform, and no class or object of the user's is ever patched. What an NNX twin does to its attributes is done to
@@ -18,15 +18,15 @@ from typing import Any
 
 import equinox as eqx
 
-from jaxlog_tracking.errors import warn
+from jaxlog_tracking.errors import listed, warn
 from jaxlog_tracking.tracing.hooks import HIDDEN_ATTRIBUTE, NNX_MUTATORS, nnx_subclass_options
 from jaxlog_tracking.tracing.owners import own_class
-from jaxlog_tracking.tracing.primitives import Probe, is_collecting
+from jaxlog_tracking.tracing.primitives import ProbeCall, is_collecting
 from jaxlog_tracking.tree.keys import join
 from jaxlog_tracking.tree.libraries import is_flax_module
 from jaxlog_tracking.tree.log import PyTree
 from jaxlog_tracking.watching.calls import (
-    Outline,
+    ModelOutline,
     Path,
     is_floats,
     is_inside_a_module,
@@ -40,7 +40,7 @@ from jaxlog_tracking.watching.calls import (
 class _Place:
     """Where a twin is in its model."""
 
-    outline: Outline
+    outline: ModelOutline
     path: Path
 
     def __repr__(self) -> str:
@@ -74,7 +74,7 @@ def nodes_in(node: object, path: Path = (), above: tuple[int, ...] = ()) -> Iter
             yield from nodes_in(child, (*path, *name), (*above, id(node)))
 
 
-def twin_of(model: PyTree, probe: Probe) -> PyTree:
+def twin_of(model: PyTree, probe: ProbeCall) -> PyTree:
     """`model` with a twin in the place of each module."""
     model = without_twins(model)
     nodes = list(nodes_in(model))
@@ -82,10 +82,10 @@ def twin_of(model: PyTree, probe: Probe) -> PyTree:
     with_arrays = {path[:depth] for path in shapes for depth in range(len(path) + 1)}
     with_methods = frozenset(path for path, node in nodes if is_module(node) and _methods(own_class(node)))
     modules = frozenset(path for path, node in nodes if is_module(node))
-    outline = Outline(probe, shapes, modules, with_methods - with_arrays)
+    outline = ModelOutline(probe, shapes, modules, with_methods - with_arrays)
     if hidden := _hidden_modules(nodes):
         warn(
-            f"{probe.site} cannot look into {', '.join(map(repr, hidden))}: a module that is held by a function, "
+            f"{probe.site} cannot look into {listed(hidden)}: a module that is held by a function, "
             "a static field or a module of another library gets no keys. Keep it in a plain field of the model."
         )
     shared: dict[int, Any] = {}
