@@ -3,14 +3,46 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+UNLESS_SLOW := $(if $(SLOW),,-m "not slow")
+# Many tests start a process, and without cached bytecode each would compile JAX's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check check-install docs bench gpu
+# The tests of the numbers that the device computes: reducers, precision, histograms, large arrays and watching.
+NUMERICS := tests/buffers tests/tree integrations/test_scaled_arrays.py
+# The parts that never import JAX. Their tests are in the folders of the same names, in tests/ and integrations/.
+WITHOUT_JAX := analysis backends cli health runs views
+IGNORE_WITHOUT_JAX := $(foreach part,$(WITHOUT_JAX),--ignore tests/$(part) --ignore integrations/$(part))
+
+.PHONY: demo test test-numerics test-all test-jax test-tracing test-setup check check-install docs bench gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/test.installed
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(if $(SLOW),,-m "not slow") $(PYTEST_ARGS)
+	$(PYTEST) $(UNLESS_SLOW) $(PYTEST_ARGS)
+
+# conftest.py trades XLA's optimisation for quick compiling, unless XLA_FLAGS is set. Optimised code can round
+# differently, so this runs the code that users get.
+test-numerics: $(VENV)/test.installed
+	XLA_FLAGS= $(PYTEST) $(NUMERICS) $(PYTEST_ARGS)
+
+# Every test once, the slow ones too.
+test-all: test-numerics
+	$(PYTEST) $(addprefix --ignore ,$(NUMERICS)) $(PYTEST_ARGS)
+
+# The tests that are worth repeating with another version of JAX.
+test-jax: $(VENV)/test.installed
+	$(PYTEST) $(IGNORE_WITHOUT_JAX) -m "not slow or slow(every_jax=True)" $(PYTEST_ARGS)
+
+# For trying one of JAX's flags: make test-tracing JAX_FLAGS="JAX_ENABLE_CHECKS=1"
+test-tracing: $(VENV)/test.installed
+	$(JAX_FLAGS) $(PYTEST) tests/tracing $(UNLESS_SLOW) $(PYTEST_ARGS)
+
+# Installs, and caches the bytecode of what the tests import, which each test process would otherwise compile at once.
+# A test file that cannot be imported is reported when the tests run.
+test-setup: $(VENV)/test.installed
+	-$(BIN)/pytest --collect-only $(PYTEST_ARGS) >/dev/null
 
 check: $(VENV)/check.installed
 	$(BIN)/ruff check .

@@ -30,6 +30,7 @@ os.environ.update(
     XLA_PYTHON_CLIENT_PREALLOCATE="false",
 )
 # The tests spend most of their time compiling programs that run once. XLA's own rewrites stay on.
+# `make test-numerics` sets the variable to nothing, and so gets XLA's defaults.
 XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later versions have only the slower emitters.
     XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
@@ -51,6 +52,14 @@ def pytest_collection_finish():
     """The libraries that tests import hold a million objects, which each full collection would go through."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def freeze_what_a_test_file_leaves():
+    """JAX's caches grow with each test, and would make later collections and searches for leaks ever slower."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

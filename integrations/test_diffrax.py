@@ -44,6 +44,7 @@ def states_seen():
     return run
 
 
+@pytest.mark.slow(every_jax=True)
 @pytest.mark.parametrize(
     ("transform", "rates", "sign"),
     [(jax.grad, 2.0, -1), (jax.vmap, [0.5, 4.0], 1), (backsolved, 2.0, -1)],

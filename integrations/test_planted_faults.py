@@ -116,7 +116,10 @@ def train_and_diagnose(library, stack, folder):
     )
 
 
-@pytest.mark.parametrize("stack", [pytest.param("unrolled", marks=pytest.mark.slow), "scanned"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "stack", ["unrolled", pytest.param("scanned", marks=pytest.mark.slow(every_jax=True))]
+)
 @pytest.mark.parametrize(
     "library", [pytest.param(name, marks=[needs_nnx] * (name == "nnx")) for name in LIBRARIES]
 )

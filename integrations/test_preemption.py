@@ -46,6 +46,7 @@ def last_step():
 
 
 @pytest.mark.guarantee
+@pytest.mark.slow
 def test_killed_and_resumed_run_reads_the_same_as_an_uninterrupted_one():
     train("whole")
     for stop in (195, 290):

@@ -82,7 +82,11 @@ def scale(*factors):
     return Scale(np.float32(factors).squeeze())
 
 
-@pytest.mark.parametrize("is_scanned", [False, True], ids=["unrolled", "scanned"])
+@pytest.mark.parametrize(
+    "is_scanned",
+    [pytest.param(False, marks=pytest.mark.slow(every_jax=True)), True],
+    ids=["unrolled", "scanned"],
+)
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_each_layer_of_a_transformer_has_its_own_values(library, is_scanned):
     # The gradient of `slots` is made to hold an output, and the gradient that flows back through it.

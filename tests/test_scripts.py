@@ -35,6 +35,7 @@ def test_all_contestants_give_the_same_means(capsys, tmp_path):
     assert "tracker.jit" in (tmp_path / "chart.svg").read_text()
 
 
+@pytest.mark.slow
 def test_scaling_and_soak(capsys):
     scaling.main(["--devices", "1", "--replicas", "2", "--rounds", "1"])
     soak.main(["--steps", "200", "--keys", "2"])
@@ -50,6 +51,7 @@ def test_each_seed_learns_in_its_own_way():
     assert (losses[0] != losses[1]).all()
 
 
+@pytest.mark.slow
 def test_the_broken_run_is_blamed_on_the_layer_whose_scores_overflowed(capsys):
     with pytest.warns(JaxLogWarning, match="NaN or infinity"):
         broken_run.main(["--steps", "120", "--dir", "broken"])

@@ -34,6 +34,7 @@ def run_job(scenario, folders):
     ]
 
 
+@pytest.mark.slow(every_jax=True)
 def test_two_processes_give_the_run_of_one(tmp_path):
     first, second = run_job("train", [tmp_path / "0", tmp_path / "1"])
     run_job("train", [tmp_path / "alone"])
@@ -56,6 +57,7 @@ def test_two_processes_give_the_run_of_one(tmp_path):
     assert first == {"step": 13, "result": {"x": 7, "own": 0}, "resumed": 13, "stopped": ["x", 5, 8]}
 
 
+@pytest.mark.slow(every_jax=True)
 def test_process_0_keeps_its_rows_and_ends_when_a_peer_dies(tmp_path):
     run_job("peer dies", [tmp_path / "0", tmp_path / "1"])
     assert list(table(tmp_path / "0/run").items())[:2] == [(4, {"x": 3.5}), (6, {"x": 3.5})]

@@ -4,6 +4,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from integrations.wandb_server import connected
 from jaxlog_tracking import read_run
 from tests.tracker.helpers import table
@@ -53,6 +55,7 @@ def run_job(order, root):
     return outputs
 
 
+@pytest.mark.slow(every_jax=True)
 def test_a_peers_sigterm_reaches_jax_through_an_early_tracker_and_marks_the_wandb_run(tmp_path, monkeypatch):
     with connected(monkeypatch) as server:
         outputs = run_job("before", tmp_path)
@@ -60,6 +63,7 @@ def test_a_peers_sigterm_reaches_jax_through_an_early_tracker_and_marks_the_wand
     assert (server.run.preempting, server.run.exit_code) == (True, 1)
 
 
+@pytest.mark.slow(every_jax=True)
 def test_a_late_tracker_on_a_pod_has_one_writer_and_saves_its_window_at_the_signal(tmp_path):
     run_job("after", tmp_path)
     assert table(tmp_path / "0/run")[5] == {"n": 5}

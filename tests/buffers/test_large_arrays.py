@@ -197,6 +197,7 @@ def branches(text):
 
 
 @pytest.mark.parametrize("way", ["jit", "scan"])
+@pytest.mark.slow(every_jax=True)
 def test_programs_for_accelerators_have_nothing_that_is_known_to_hurt_there(way, monkeypatch):
     x = jax.ShapeDtypeStruct((256, 256), np.float32)
     # JAX can lower a callback only for the platform that it runs on, so a marked operation stands in for it.

@@ -16,6 +16,7 @@ def run_example(name, steps):
     return {key: run.series(key)[1] for key in run.keys}
 
 
+@pytest.mark.slow
 def test_the_transformer_learns_to_reverse_and_its_attention_sharpens():
     series = run_example("transformer.py", steps=120)
     assert series["accuracy"][0] < 0.5 < 0.95 < series["accuracy"][-1]
@@ -25,6 +26,7 @@ def test_the_transformer_learns_to_reverse_and_its_attention_sharpens():
     assert all(series[f"blocks/{layer}/gradient"].min() > 0 for layer in range(2))
 
 
+@pytest.mark.slow
 def test_the_agent_learns_to_balance_and_only_finished_episodes_count():
     series = run_example("policy_gradient.py", steps=80)
     assert series["return/mean"][0] < 50 < 120 < series["return/mean"][-1]

@@ -66,6 +66,7 @@ def test_one_compilation_one_tree_walk_and_one_transfer_per_window(monkeypatch, 
 
 
 @pytest.mark.guarantee
+@pytest.mark.slow(every_jax=True)
 def test_memory_does_not_grow_within_a_window_or_across_windows():
     # In a process of its own, since threads that other tests leave behind would be counted too.
     done = run_script("""

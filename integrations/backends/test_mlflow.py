@@ -15,7 +15,7 @@ import requests
 import responses
 from mlflow.utils.validation import _validate_metric
 
-from integrations.test_media_mirrors import MEDIA, TEXTS
+from integrations.backends.test_media_mirrors import MEDIA, TEXTS
 from jaxlog_tracking import Histogram, Image, MLflowBackend, Row, RunInfo, Table, Text
 from jaxlog_tracking.backends import delivery
 from jaxlog_tracking.backends.mlflow import artifact_folder, legal_key

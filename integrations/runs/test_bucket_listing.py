@@ -2,7 +2,7 @@
 
 import pytest
 
-from integrations.test_buckets import s3  # noqa: F401
+from integrations.runs.test_buckets import s3  # noqa: F401
 from jaxlog_tracking import JaxLogTracker, JaxLogWarning, read_runs
 
 

@@ -85,6 +85,7 @@ def train(backend, dir, start, stop=None):
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_from_an_empty_node_in_the_same_wandb_run(s3, monkeypatch):
     url = "s3://bucket/killed"
     with connected(monkeypatch) as server:
