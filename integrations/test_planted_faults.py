@@ -15,8 +15,8 @@ import pytest
 
 from integrations.transformers import LENGTH, LIBRARIES, VOCABULARY, transformer
 from jaxlog_tracking import JaxLogTracker, collect, pack_logs, probe, record, watch_optimizer
+from jaxlog_tracking.health.diagnosis import diagnose
 from jaxlog_tracking.runs.reader import load_replicas
-from jaxlog_tracking.views.diagnose import diagnose
 from tests.peers import needs_nnx
 
 LAYER, STEP, STEPS, WINDOW = 7, 43, 65, 5
