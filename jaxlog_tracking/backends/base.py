@@ -1,4 +1,4 @@
-"""`Backend`, the interface of a mirror, and `RunInfo`, which tells one about its run."""
+"""`Backend`, the interface to one service, and `RunInfo`, which tells a backend about its run."""
 
 import abc
 import re
@@ -63,7 +63,7 @@ class RunInfo:
 
 
 class Backend(abc.ABC):
-    """A mirror of the run folder. Only `write` must be defined.
+    """Copies a run to one service. Only `write` must be defined.
 
     The calls come from one background thread and never overlap, so they may block. If one raises, training
     goes on, and the user is told how to send what is missing. With `replicas=N`, each replica gets a

@@ -1,9 +1,12 @@
-"""Getting a run folder's rows to backends, live under a tracker or afterwards with `jaxlog sync`.
+"""Sending a run folder's rows to backends: live under a tracker, or afterwards with `jaxlog sync`.
 
-Both go through a `Mirror`, which starts one backend, gives it rows, and notes in `run.json` the step up to which
-it is known to hold them all. That note is made once the backend's `close` has returned, so after a kill there is
-none. `sync` drives a mirror on the calling thread, and raises its errors. `LiveDelivery` drives each in the
-background, where whatever a backend does, raise or hang, reaches training only as one warning.
+Both ways use a `Mirror`, which is one backend following one run folder. It starts the backend, gives it rows, and
+records in `run.json` the step up to which the backend has them all, so that a later sync sends only the rest. That
+record advances only after the backend's `close` has returned, so a kill never leaves it too high.
+
+- `sync` drives a mirror on the calling thread, and raises its errors.
+- `LiveDelivery` drives a tracker's mirrors in the background. Each has a `_Feed`, the queue of its rows, which a
+  `_FeedThread` empties. If a backend raises or hangs, training goes on and the user gets one warning.
 """
 
 import atexit
@@ -24,11 +27,13 @@ from pathlib import Path
 from jaxlog_tracking.backends.base import Backend, RunInfo, without_password
 from jaxlog_tracking.backends.mean import ReplicaMean
 from jaxlog_tracking.backends.registry import backend_name
-from jaxlog_tracking.errors import JaxLogRuntimeError, RunExistsError
+from jaxlog_tracking.errors import JaxLogRuntimeError, Once, RunExistsError
 from jaxlog_tracking.rows import Row
 from jaxlog_tracking.runs.config import snapshot_config
+from jaxlog_tracking.runs.folder import LineNumbers, RunFolder
 from jaxlog_tracking.runs.format import MANIFEST_FILE, Manifest, read_manifest, write_manifest
 from jaxlog_tracking.runs.incidents import read_incidents
+from jaxlog_tracking.runs.lock import FolderLock
 from jaxlog_tracking.runs.reader import (
     StoredRun,
     appended_rows,
@@ -39,8 +44,9 @@ from jaxlog_tracking.runs.reader import (
     run_paths,
 )
 from jaxlog_tracking.runs.remote import uploading_changes
-from jaxlog_tracking.runs.writer import FolderLock, LineNumbers, RunFolder, RunWriter
+from jaxlog_tracking.runs.writer import RunWriter
 
+# The memory for rows that one backend has not taken yet. Further rows are read back from the run folder.
 QUEUE_BYTES = 8 * 2**20
 _RETRY_SECONDS = 5.0
 
@@ -49,15 +55,15 @@ class Mirror:
     """One backend following one run folder.
 
     Args:
-        name: Under which `run.json` keeps this backend's ids and progress.
+        name: The name under which `run.json` keeps this backend's ids and progress.
         editing_manifest: Opens a block in which the manifest can be changed, and has it saved.
-        facts: The fields of `RunInfo` that the manifest does not hold.
+        info: The `RunInfo` for the backend, which is completed here from the manifest.
 
     Attributes:
         started: Whether the backend's `start` returned.
-        closed: Whether the backend's `close` returned, which vouches for the rows that it was given.
+        closed: Whether the backend's `close` returned. Only then are the rows that it took known to have arrived.
         missed_from: The least step of a row that the backend refused or was never given.
-        least_step: The least step of all rows that were meant for it.
+        least_step: The least step of all rows that this process has made for it.
     """
 
     def __init__(
@@ -66,23 +72,23 @@ class Mirror:
         name: str,
         manifest: Manifest,
         editing_manifest: Callable[[], AbstractContextManager[Manifest]],
-        facts: RunInfo,
+        info: RunInfo,
     ) -> None:
         self.backend, self._name, self._editing_manifest = backend, name, editing_manifest
-        self.started = self.closed = self._noted = False
+        self.started = self.closed = self._is_recorded = False
         self.missed_from = self.least_step = math.inf
         self._delivered_before = manifest.delivered.get(name, -math.inf)
-        self._told: set[str] = set()
+        self.tell_once = Once(info.notify)
         self.run = dataclasses.replace(
-            facts,
+            info,
             name=manifest.name,
-            project=facts.project or manifest.project,
+            project=info.project or manifest.project,
             config=copy.deepcopy(manifest.config),
             replica=manifest.replica,
             group=manifest.group,
             ids=copy.deepcopy(manifest.backends.get(name, {})),
             save_ids=self._save_ids,
-            read_rows=lambda first_step: map(self._accepted, facts.read_rows(first_step)),
+            read_rows=lambda first_step: map(self._with_accepted_media, info.read_rows(first_step)),
         )
 
     def start(self) -> None:
@@ -90,39 +96,41 @@ class Mirror:
         self.started = True
 
     def write(self, row: Row) -> None:
-        self.backend.write(self._accepted(row))
+        self.backend.write(self._with_accepted_media(row))
 
     def close(self, failed: bool) -> None:
         self.backend.close(failed)
         self.closed = True
 
-    def note_delivered(self, last_step: int | None) -> None:
-        """Note how far the backend got, of the rows up to `last_step`. It changes the manifest for the last time."""
+    def record_delivered(self, last_step: int | None) -> None:
+        """Record in `run.json` the step up to which the backend has every row. The run ends at `last_step`.
+
+        If this process cannot vouch for its rows, the earlier record stays, lowered to before the first of them. After
+        this call, the mirror no longer changes the manifest.
+        """
         backend, before, resume_step = self.backend, self._delivered_before, self.run.resume_step
         had_all = resume_step is None or before >= resume_step or backend.fills_gaps_at_start
         if self.closed and had_all and not backend.keeps_rows_local and last_step is not None:
             step = min(last_step, self.missed_from - 1)
         else:
             step = min(before, self.least_step - 1)
-        self._noted = True
+        self._is_recorded = True
         with self._editing_manifest() as manifest:
             manifest.delivered.pop(self._name, None)
             if step > -math.inf:
                 manifest.delivered[self._name] = int(step)
 
-    def tell_once(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            self.run.notify(message)
-
     def _save_ids(self, ids: Mapping[str, object]) -> None:
         # A backend that outlives `close_timeout` may call this when the folder has another writer.
-        if not self._noted:
+        if not self._is_recorded:
             with self._editing_manifest() as manifest:
                 manifest.backends[self._name] = snapshot_config(ids)
 
-    def _accepted(self, row: Row) -> Row:
-        """A copy, since other mirrors hold the same row, with only the media that the backend knows."""
+    def _with_accepted_media(self, row: Row) -> Row:
+        """A copy of the row in which media that the backend cannot take are replaced by a fallback or left out.
+
+        The row itself is not changed, because other mirrors hold it too.
+        """
         values, accepted = dict(row.values), self.backend.accepted_media
         for key, value in row.values.items():
             if not isinstance(value, int | float) and not isinstance(value, accepted):
@@ -187,6 +195,7 @@ def _send(
     again: bool,
     on_progress: Callable[[int, int], None],
 ) -> int:
+    """Send the rows of one run that the backend does not have yet, and return how many those were."""
     folder, manifest = stored.folder, stored.manifest
     if folder is None:
         # A CSV file on its own has no run.json for our notes, nor a folder for the backend's files.
@@ -207,7 +216,7 @@ def _send(
             manifest.delivered.pop(name, None)
     last_step = manifest.delivered.get(name)
     if stored.folder is None:
-        # How far the backend has got means nothing in another column's steps.
+        # The record of delivered steps refers to one step column, and would be wrong for another.
         note, column = manifest.backends.setdefault(f"{name}/steps", {}), stored.columns.step_name
         if last_step is not None and note.get("column", column) != column:
             raise JaxLogRuntimeError(
@@ -221,8 +230,8 @@ def _send(
     if last_step is not None and not total and not backend.rewinds_at_start:
         return 0
 
-    facts = RunInfo(dir=folder, name="", project=project, resume_step=last_step, read_rows=stored.rows)
-    mirror = Mirror(backend, name, manifest, editing_manifest, facts)
+    info = RunInfo(dir=folder, name="", project=project, resume_step=last_step, read_rows=stored.rows)
+    mirror = Mirror(backend, name, manifest, editing_manifest, info)
     mirror.start()
     try:
         for sent, row in enumerate(stored.rows(first_step), 1):
@@ -240,7 +249,7 @@ def _send(
     else:
         mirror.close(failed=manifest.status != "finished")
     finally:
-        mirror.note_delivered(last_step)
+        mirror.record_delivered(last_step)
     return total
 
 
@@ -248,35 +257,38 @@ class LiveDelivery:
     """Starts a mirror for each backend and open run folder, and feeds it in the background.
 
     Args:
-        facts: The fields of `RunInfo` that are the same for all, with the tracker's own `dir`.
-        at_exit: The tracker's exit hook.
+        info: The part of `RunInfo` that all mirrors share. Its `dir` is the tracker's.
+        at_exit: The tracker's exit hook, which has to run before any hook that a backend registers.
     """
 
     def __init__(
-        self, backends: Sequence[Backend], writer: RunWriter, facts: RunInfo, at_exit: Callable[[], object]
+        self, backends: Sequence[Backend], writer: RunWriter, info: RunInfo, at_exit: Callable[[], object]
     ) -> None:
-        self._writer, self._facts, self._at_exit = writer, facts, at_exit
+        self._writer, self._info, self._at_exit = writer, info, at_exit
         self._threads: list[_FeedThread] = []
-        self._told: dict[tuple[str, str], object] = {}
+        self._tell_once = Once(lambda message: info.notify(without_password(message)))
         self._closing = False
         self._exit_began = self._deadline = math.inf
         kinds = [backend_name(backend) for backend in backends]
         for index, (backend, kind) in enumerate(zip(backends, kinds, strict=True)):
-            # Two backends of one kind must not share their ids.
+            # A second backend of one kind gets a `+` after its name, so that each has its own ids in `run.json`.
             self._add(backend, kind, name=kind + "+" * kinds[:index].count(kind))
         if self._threads:
-            self._put_hook_first()
-            threading.Thread(target=self._hold_exit, name="jaxlog-start", daemon=False).start()
+            self._register_exit_hook()
+            threading.Thread(
+                target=self._delay_exit_while_starting, name="jaxlog-start", daemon=False
+            ).start()
 
     def wake(self, *, flush: bool = False) -> None:
-        """Have the mirrors take the rows that wait, and perhaps flush. It does not wait for them."""
+        """Have the mirrors take the waiting rows, and with `flush` also flush their backends. This does not wait."""
         for thread in self._threads:
             thread.wake(flush=flush)
 
     def begin_close(self, failed: bool, deadline: float) -> None:
+        """Have the mirrors send their last rows and close by `deadline`. `end_close` waits for them."""
         self._closing = True
         # Time spent holding up the interpreter's exit counts towards the timeout.
-        self._deadline = min(deadline, self._exit_began + self._facts.close_timeout)
+        self._deadline = min(deadline, self._exit_began + self._info.close_timeout)
         for thread in self._threads:
             thread.begin_close(failed, self._deadline)
 
@@ -285,9 +297,10 @@ class LiveDelivery:
         for thread in self._threads:
             thread.end_close(self._deadline)
         for feed in (feed for thread in self._threads for feed in thread.feeds):
-            feed.mirror.note_delivered(feed.folder.progress.last_step)
+            feed.mirror.record_delivered(feed.folder.progress.last_step)
 
     def _add(self, backend: Backend, kind: str, name: str) -> None:
+        """Start the mirrors of one backend, and one for the mean of the replicas if the backend asks for that."""
         report = functools.partial(self._report, backend, kind)
         manifests = [folder.manifest for folder in self._writer.folders]
         try:
@@ -310,20 +323,20 @@ class LiveDelivery:
         ]
         unreachable = functools.partial(self._report_unreachable, kind)
         for group in [[feed] for feed in feeds] if backend.thread_per_replica else [feeds]:
-            self._threads.append(_FeedThread(group, self._put_hook_first, unreachable))
+            self._threads.append(_FeedThread(group, self._register_exit_hook, unreachable))
 
     def _mirror(self, backend: Backend, name: str, folder: RunFolder) -> Mirror:
         kept = folder.next_lines
 
         def read_rows(first_step: float) -> Iterator[Row]:
-            # New rows reach the folder while a backend starts, and it will get them from its feed.
-            return merged_rows(folder.path, first_step, self._facts.notify, None if mirror.started else kept)
+            # While the backend starts, it reads only the rows of earlier processes. Its feed brings the new ones.
+            return merged_rows(folder.path, first_step, self._info.notify, None if mirror.started else kept)
 
         own = backend if folder.manifest.replica is None else copy.copy(backend)
-        facts = dataclasses.replace(
-            self._facts, dir=folder.path, resume_step=folder.progress.last_step, read_rows=read_rows
+        info = dataclasses.replace(
+            self._info, dir=folder.path, resume_step=folder.progress.last_step, read_rows=read_rows
         )
-        mirror = Mirror(own, name, folder.manifest, functools.partial(self._editing, folder), facts)
+        mirror = Mirror(own, name, folder.manifest, functools.partial(self._editing, folder), info)
         return mirror
 
     @contextlib.contextmanager
@@ -333,69 +346,75 @@ class LiveDelivery:
         self._writer.save_soon([folder])
 
     def _report(self, backend: Backend, name: str, cause: str) -> None:
+        """Warn, once for each backend, that it may lack rows, and give the command that sends them."""
         command = backend.amend_sync_command(
-            ["jaxlog", "sync", self._writer.url or str(self._facts.dir), "--to", name]
+            ["jaxlog", "sync", self._writer.url or str(self._info.dir), "--to", name]
         )
         self._tell_once(
-            (name, "lacks rows"),
             f"The backend {name} {cause}, so it may lack rows. The run folder is not affected. Once the run "
             f"has ended, send them with: {shlex.join(command)}",
+            topic=(name, "lacks rows"),
         )
 
     def _report_mean(self, name: str, cause: str) -> None:
         self._tell_once(
-            (name, "lacks the mean"),
             f"The backend {name} {cause}, so the run that gets the replicas' mean may lack rows. The run folders "
             "are not affected.",
+            topic=(name, "lacks the mean"),
         )
 
     def _report_unreachable(self, name: str, error: Exception) -> None:
         self._tell_once(
-            (name, "unreachable"),
             f"The backend {name} cannot reach its server ({error}). Training goes on, and the backend keeps "
             "trying and will catch up from the run folder.",
+            topic=(name, "unreachable"),
         )
 
-    def _tell_once(self, topic: tuple[str, str], message: str) -> None:
-        # setdefault is atomic, so of several threads only one tells.
-        if self._told.setdefault(topic, token := object()) is token:
-            self._facts.notify(without_password(message))
-
-    def _put_hook_first(self) -> None:
-        # Exit hooks run last in, first out, and wandb's own hook ends the service that our last row needs.
+    def _register_exit_hook(self) -> None:
+        # Exit hooks run last in, first out. Registering ours again after a backend has started makes it run before
+        # wandb's, which ends the service that our last row needs.
         if not self._closing:
             atexit.register(self._at_exit)
 
-    def _hold_exit(self) -> None:
-        """Keep the exit hooks from running while a backend is starting, for it may need new threads."""
+    def _delay_exit_while_starting(self) -> None:
+        """Keep Python from running exit hooks while a backend is starting, as no thread can start after that.
+
+        This runs on a thread that is not a daemon, which Python waits for. It uses at most half of `close_timeout`.
+        """
         for thread in self._threads:
             while not thread.has_started.wait(0.05) and not self._closing:
                 if not threading.main_thread().is_alive():
                     self._exit_began = min(self._exit_began, time.monotonic())
-                    if time.monotonic() > self._exit_began + self._facts.close_timeout / 2:
+                    if time.monotonic() > self._exit_began + self._info.close_timeout / 2:
                         return
 
 
 class _Feed:
-    """The rows that one mirror has yet to get, in bounded memory, and what became of the others.
+    """The rows that one mirror has yet to get, in bounded memory.
 
-    Once its queue is full, it only notes which lines of the run folder it stands for. One thread offers rows
-    and another delivers them, in the same order.
+    The thread that adds rows to the run folder calls `_offer`, and a `_FeedThread` calls `deliver`. When the queue is
+    full, the feed notes only which lines of `metrics.csv` it has skipped, and later reads those rows back from the
+    file. Either way, the backend gets the rows in order.
+
+    Args:
+        report: Warns the user that the backend may lack rows, given the cause.
     """
 
     def __init__(
         self, mirror: Mirror, folder: RunFolder, queue_bytes: int, report: Callable[[str], None]
     ) -> None:
         self.mirror, self.folder, self.report = mirror, folder, report
-        self._config = folder.manifest.config  # An update replaces it, and never changes it.
-        self._room, self._incidents_noted = queue_bytes, 0
+        self._config = folder.manifest.config  # An update replaces this object, so `is` detects one.
+        self._free_bytes, self._incidents_noted = queue_bytes, 0
         self._queue: deque[tuple[Row, int]] = deque()
+        # The rows that did not fit in the queue: where they start in the run folder, and how many they are.
         self._skipped_from: LineNumbers | None = None
         self._skipped = 0
-        self._has_lost = False  # a row that found room neither here nor in the folder's backlog
+        self._has_lost_rows = False  # whether a row fitted neither in the queue nor in the folder's backlog
+        # A row is late if one with a greater step came before it.
         self._greatest_step, self._least_late_step = -math.inf, math.inf
         self._lock = threading.Lock()
-        folder.followers.append(self._offer)
+        folder.listeners.append(self._offer)
 
     def _offer(self, row: Row, size: int, lines: LineNumbers | None) -> None:
         if row.step < self._greatest_step:
@@ -403,30 +422,33 @@ class _Feed:
         self._greatest_step = max(self._greatest_step, row.step)
         self.mirror.least_step = min(self.mirror.least_step, row.step)
         with self._lock:
-            if not self._skipped and (size <= self._room or not self._queue):
+            if not self._skipped and (size <= self._free_bytes or not self._queue):
                 self._queue.append((row, size))
-                self._room -= size
+                self._free_bytes -= size
             elif lines is None:
-                self._has_lost = True
+                self._has_lost_rows = True
             else:
                 self._skipped_from = self._skipped_from or lines
                 self._skipped += 1
 
     def _take(self) -> Iterable[Row] | None:
-        """The next rows, or `None` if there are none, or if the folder has yet to save them."""
+        """The next rows: one from the queue, or else all that were skipped. `None` if none is ready.
+
+        Skipped rows are ready once the run folder has saved them.
+        """
         with self._lock:
             if self._queue:
                 row, size = self._queue.popleft()
-                self._room += size
+                self._free_bytes += size
                 return [row]
-            start, count = self._skipped_from, self._skipped
-            if start is None or start.metrics + count > self.folder.saved_lines:
+            start, length = self._skipped_from, self._skipped
+            if start is None or start.metrics + length > self.folder.saved_lines:
                 return None
             self._skipped_from, self._skipped = None, 0
-        return appended_rows(self.folder.path, self.folder.in_files(start), count, self.mirror.tell_once)
+        return appended_rows(self.folder.path, self.folder.in_files(start), length, self.mirror.tell_once)
 
     def deliver(self, in_time: Callable[[], bool]) -> bool:
-        """Pass on the config if it is new, new incidents, and the next rows. Returns whether there may be more."""
+        """Give the backend any new incidents, a changed config and the next rows. Returns whether more may wait."""
         for incident in self.folder.incidents[self._incidents_noted :]:
             self._incidents_noted += 1
             with self.guard("note_incident", math.inf):
@@ -450,14 +472,17 @@ class _Feed:
         return rows is not None
 
     def close(self, failed: bool) -> None:
-        if self._has_lost or ((self._queue or self._skipped) and self.mirror.missed_from == math.inf):
+        if self._has_lost_rows or ((self._queue or self._skipped) and self.mirror.missed_from == math.inf):
             self._miss("fell behind while the run folder could not be written")
         with self.guard("close"):
             self.mirror.close(failed)
 
     @contextlib.contextmanager
     def guard(self, method: str, step: float | None = None) -> Iterator[None]:
-        """Turn an error into a report that the rows from `step` on, or else any of them, may be missing."""
+        """Catch any error of the backend, and report that the rows from `step` on may be missing.
+
+        Without a `step`, any row of this process may be. With infinity, none is.
+        """
         try:
             yield
         except BaseException as error:  # Some clients call sys.exit.
@@ -470,7 +495,10 @@ class _Feed:
 
 
 class _FeedThread:
-    """The thread that serves some mirrors. It starts at once: no thread can start in an exit hook."""
+    """A thread that starts some mirrors, delivers their rows and closes them.
+
+    It is started at once and not at the first row, since that may come in an exit hook, where no thread can start.
+    """
 
     def __init__(
         self,
@@ -494,14 +522,14 @@ class _FeedThread:
         self._wake.set()
 
     def begin_close(self, failed: bool, deadline: float) -> None:
-        # The last part of the time is for `close`, without which no row is known to have arrived.
+        # A fifth of the time is kept for `close`, without which no row is known to have arrived.
         now = time.monotonic()
         self._failed, self._feed_until = failed, now + 0.8 * (deadline - now)
         self._closing.set()
         self._wake.set()
 
     def end_close(self, deadline: float) -> None:
-        # `threading` refuses a wait that never ends.
+        # `threading` refuses an infinite timeout.
         if not self._done.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX / 2)):
             for feed in self.feeds:
                 if not feed.mirror.closed:
@@ -511,13 +539,13 @@ class _FeedThread:
         started = [feed for feed in self.feeds if self._start(feed)]
         self._on_started()
         self.has_started.set()
-        closing, patience = False, None
+        closing, idle_seconds = False, None
         while not closing:
-            idle = not self._wake.wait(patience)
+            idle = not self._wake.wait(idle_seconds)
             self._wake.clear()
             closing = self._closing.is_set()
             flush, self._flush_wanted = self._flush_wanted or idle, False
-            patience = None if flush else self.feeds[0].mirror.backend.idle_flush_seconds
+            idle_seconds = None if flush else self.feeds[0].mirror.backend.idle_flush_seconds
             busy = started
             while busy := [feed for feed in busy if feed.deliver(self._in_time)]:
                 pass
@@ -529,7 +557,7 @@ class _FeedThread:
         self._done.set()
 
     def _start(self, feed: _Feed) -> bool:
-        """Start a backend, again and again while its server is out of reach. Returns whether it has started."""
+        """Start a backend, and retry while its server is out of reach. Returns whether it has started."""
         backend = feed.mirror.backend
         with feed.guard("start", -math.inf):
             while self._in_time():

@@ -41,7 +41,7 @@ class ReplicaMean(Backend):
     accepted_media = (Media,)  # They are left out without a warning, as each replica's own run shows them.
 
     def __init__(self, target: Backend, configs: Sequence[Mapping[str, Any]]) -> None:
-        self._target, self._replicas = target, len(configs)
+        self._target, self._rows_per_mean = target, len(configs)
         self._config = {
             key: value
             for key, value in configs[0].items()
@@ -68,7 +68,7 @@ class ReplicaMean(Backend):
         self._call = row.wall_time, self._call[1] + 1 if row.wall_time == self._call[0] else 0
         total = self._sums.setdefault(self._call, _Sum())
         total.add(row)
-        if total.rows == self._replicas and self._sums.pop(self._call).totals:
+        if total.rows == self._rows_per_mean and self._sums.pop(self._call).totals:
             self._target.write(total.mean(row.wall_time))
 
     def flush(self) -> None:

@@ -1,4 +1,4 @@
-"""The MLflow mirror."""
+"""The MLflow backend."""
 
 import functools
 import hashlib

@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 from typing import TypeAlias
 
 from jaxlog_tracking.backends.base import Backend
-from jaxlog_tracking.errors import JaxLogImportError, JaxLogTypeError, JaxLogValueError, suggest
+from jaxlog_tracking.errors import JaxLogImportError, JaxLogTypeError, JaxLogValueError, Once, listed, suggest
 
 BackendArgument: TypeAlias = str | Backend | Sequence[str | Backend]
 
@@ -31,7 +31,7 @@ _BUILT_IN = {
 
 
 def resolve_backends(backend: BackendArgument, notify: Callable[[str], None]) -> list[Backend] | None:
-    """The mirrors to start: an empty list for the run folder alone, and `None` for `"none"`."""
+    """The backends to start: an empty list for the run folder alone, and `None` for `"none"`."""
     asked = list(backend) if isinstance(backend, list | tuple) else [backend]
     for item in asked:
         if not isinstance(item, str | Backend):
@@ -54,18 +54,19 @@ def resolve_backends(backend: BackendArgument, notify: Callable[[str], None]) ->
     if forced or not _in_ci():
         return backends
     reasons = [one.reason_to_skip_in_ci() for one in backends]
-    for reason in dict.fromkeys(filter(None, reasons)):
-        notify(reason)
+    tell_once = Once(notify)
+    for reason in filter(None, reasons):
+        tell_once(reason)
     return [one for one, reason in zip(backends, reasons, strict=True) if not reason]
 
 
 def make_backend(name: str) -> Backend:
-    """The mirror with a built-in name, an entry point's name, or a name of the form `module:Class`."""
+    """The backend with a built-in name, an entry point's name, or a name of the form `module:Class`."""
     target = _BUILT_IN.get(name) or _plugins().get(name) or (name if ":" in name else None)
     if target is None:
         names = sorted({"csv", "none", *_BUILT_IN, *_plugins()})
         raise JaxLogValueError(
-            f"Unknown backend {name!r}.{suggest(name, names)} The backends are: {', '.join(names)}."
+            f"Unknown backend {name!r}.{suggest(name, names)} The backends are: {listed(names, len(names), str)}."
         )
     try:
         factory = pkgutil.resolve_name(target)

@@ -1,4 +1,4 @@
-"""The TensorBoard mirror.
+"""The TensorBoard backend.
 
 TensorBoard's readers disagree on how to forget: some obey a START event, and the fast server ignores it. So
 rows are taken back by cutting the event files short, and a START event tells the servers that are running.

@@ -1,4 +1,4 @@
-"""The Weights & Biases mirror."""
+"""The Weights & Biases backend."""
 
 import contextlib
 import copy

@@ -22,7 +22,7 @@ _WAYS_OUT = (
     'later), or set JAXLOG_BACKEND=csv, or pass backend="csv".'
 )
 
-_PROBE_SECONDS = 3.0
+_LOGIN_CHECK_SECONDS = 3.0
 
 
 def check_login(options: Mapping[str, object], default_url: str) -> None:
@@ -96,19 +96,21 @@ def _is_refused(url: str, key: str) -> bool:
     """Whether the server answers that it does not know this key. The client would not tell."""
     refused = threading.Event()
 
-    def probe() -> None:
+    def try_key() -> None:
         # Any other failure is wandb's to retry or report.
         with contextlib.suppress(Exception):
             try:
-                if ask(url, key, "query Viewer { viewer { id } }", {}, _PROBE_SECONDS) == {"viewer": None}:
+                if ask(url, key, "query Viewer { viewer { id } }", {}, _LOGIN_CHECK_SECONDS) == {
+                    "viewer": None
+                }:
                     refused.set()
             except PermissionError:
                 refused.set()
 
     # The socket's timeout does not cover looking up the host's name.
-    asking = threading.Thread(target=probe, name="jaxlog-login", daemon=True)
+    asking = threading.Thread(target=try_key, name="jaxlog-login", daemon=True)
     asking.start()
-    asking.join(_PROBE_SECONDS)
+    asking.join(_LOGIN_CHECK_SECONDS)
     return refused.is_set()
 
 

@@ -1,4 +1,9 @@
-"""`Columns`, a run's numbers as arrays, put in order of step, and the fast way to them from plain numbers."""
+"""`Columns`, a run's numbers as NumPy arrays, and the fast way to parse them.
+
+`read_own` parses a `metrics.csv` that is as the tracker wrote it, using `parse_plain` on each chunk of text. It gives
+`Lines`, the numbers in the file's order, as do the readers in `sources`. `by_step` sorts and merges those into one row
+per step, and `note_restart` warns if that would mix two runs.
+"""
 
 import csv
 import itertools
@@ -21,6 +26,9 @@ _CHUNK_BYTES = 1 << 18
 
 # The values of some lines' cells, and which of the cells are not empty.
 Cells: TypeAlias = tuple[NDArray[np.float64], NDArray[np.bool_]]
+# Called with the number of a last line that has no line break, and whether it has all its cells. Returns whether
+# to read that line.
+KeepUnended: TypeAlias = Callable[[int, bool], bool]
 
 _WORDS = {b"nan": np.nan, b"inf": np.inf, b"-inf": -np.inf}
 _LINE_END, _COMMA, _SPACE, _ZERO = b"\n, 0"
@@ -28,9 +36,13 @@ _LINE_END, _COMMA, _SPACE, _ZERO = b"\n, 0"
 
 @dataclass(frozen=True)
 class Columns:
-    """`values[i, positions[key]]` is the key's value at `steps[i]`, where `present` says there is one.
+    """A table of numbers, with a row for each entry of `steps`.
 
-    `step_name` is the file's name for the column of steps.
+    Attributes:
+        positions: The index of each key's column in `values` and `present`.
+        values: The numbers, with the axes (row, column).
+        present: Whether each cell has a value. This keeps a logged NaN apart from an empty cell.
+        step_name: The file's name for the column of steps.
     """
 
     steps: NDArray[np.int64]
@@ -40,7 +52,7 @@ class Columns:
     step_name: str = "step"
 
     def series(self, key: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        # Gathering a column before masking it is much the faster order.
+        # Copying a column before masking it is much faster than masking it in place.
         logged = self.present[:, self.positions[key]].copy()
         return self.steps[logged], self.values[:, self.positions[key]].copy()[logged]
 
@@ -69,19 +81,20 @@ def by_step(lines: Columns) -> Columns:
 
 
 def note_restart(file: Lines, notify: Callable[[str], None]) -> None:
-    """Say where the steps start again, if they do."""
+    """Warn if the steps start again partway through the file, as when a restarted run appended to it."""
     lines, line_of = file
     if (lines.steps[1:] >= lines.steps[:-1]).all():
         return
     clock, found = lines.positions.get("wall_time"), []
-    # Key by key, since evaluations may come late or in a block of their own. Every kind of line has these two.
+    # Each key is checked alone, since evaluations may come late or in a block of their own. `wall_time` and `epoch`
+    # are skipped, because lines of training and of evaluation both have them.
     for column in (at for key, at in lines.positions.items() if key not in ("wall_time", "epoch")):
         own = np.flatnonzero(lines.present[:, column])
         own = own[np.diff(lines.steps[own], append=np.inf) != 0]
         has_times = clock is not None and lines.present[own, clock].all()
         times = lines.values[own, clock] if has_times else np.zeros(len(own))
-        if (turn := _restart(lines.steps[own], lines.values[own, column], times)) is not None:
-            found.append(own[turn])
+        if (restart := _restart(lines.steps[own], lines.values[own, column], times)) is not None:
+            found.append(own[restart])
     if found:
         before, index = min(found, key=lambda pair: pair[1])
         step = lines.steps[index]
@@ -97,31 +110,37 @@ def note_restart(file: Lines, notify: Callable[[str], None]) -> None:
 def _restart(
     steps: NDArray[np.int64], values: NDArray[np.float64], times: NDArray[np.float64]
 ) -> NDArray[np.intp] | None:
-    """The indices before and at one key's restart, or `None` if its lines are merely out of order."""
+    """The indices of one key's lines just before and at a restart, or `None` if they are merely out of order."""
     moves = np.diff(steps)
-    turns = min(np.flatnonzero(moves < 0), np.flatnonzero(moves > 0), key=len)
-    if not len(turns):
+    # The places where the steps go against their usual direction, which is down in a file with the newest first.
+    reversals = min(np.flatnonzero(moves < 0), np.flatnonzero(moves > 0), key=len)
+    if not len(reversals):
         return None
     order = np.argsort(steps, kind="stable")
     gaps, ranked = np.diff(steps[order]), np.nan_to_num(values[order], nan=np.inf)
-    # No order of one run's lines gives a step two values that lie apart in the file.
+    # If a step has two different values that lie apart in the file, no reordering of one run explains it.
     if len(repeats := order[1:][(gaps == 0) & (ranked[1:] != ranked[:-1])]):
-        return np.arange(2) + int(turns[turns < repeats.min()].max(initial=turns[0]))
+        return np.arange(2) + int(reversals[reversals < repeats.min()].max(initial=reversals[0]))
     if np.isfinite(times).all() and np.ptp(times) > 0:
         by_time = np.lexsort((steps, times))
         falls = np.flatnonzero(np.diff(steps[by_time]) < 0)
         return by_time[falls[0] : falls[0] + 2] if len(falls) else None
-    # Shuffled lines turn at about every other one, and a restarted run seldom does.
-    if 4 * len(turns) > len(moves):
+    # Shuffled lines reverse direction at about every other line, and a restarted run seldom does.
+    if 4 * len(reversals) > len(moves):
         return None
-    # Sorting jumps once between parts that do not overlap, and thrice for lines that go back into their gap.
+    # A jump is a place where neighbours by step are not neighbours in the file. Whole blocks that are merely out of
+    # order cause one jump per reversal, or three if a block belongs in a gap of another. More than that means that two
+    # parts of the file cover the same steps.
     jumps = np.count_nonzero(np.diff(order) != np.sign(np.sign(moves).sum()))
     fills_gaps = np.ptp(gaps[gaps > 0]) == 0
-    return np.arange(2) + turns[0] if jumps > len(turns) * (3 if fills_gaps else 1) else None
+    return np.arange(2) + reversals[0] if jumps > len(reversals) * (3 if fills_gaps else 1) else None
 
 
 def read_own(file: Path) -> tuple[Lines, int | None] | None:
-    """The numbers, and the number of a last line that has no end; `None` if another program saved the file."""
+    """Parse a file that is as the tracker wrote it, or return `None` if another program saved it.
+
+    With the numbers comes the line number of a last line that has no line break, if any. That line is not parsed.
+    """
     new_cells = fmt.new_cells_of(file)
     # Opened once, because a live writer replaces the file to widen it.
     with open(file, "rb") as stream:
@@ -153,7 +172,7 @@ def read_own(file: Path) -> tuple[Lines, int | None] | None:
         values, present = stack_cells(file, chunks(), len(names))
     if not is_plain:
         return None
-    positions = {name: position for position, name in enumerate(names) if position}
+    positions = {name: column for column, name in enumerate(names) if column}
     first_line = 2 + "".join(names).count("\n")
     columns = Columns(values[:, 0].astype(np.int64), positions, values, present)
     return Lines(columns, lambda index: first_line + index), first_line + len(values) if unended else None
@@ -211,6 +230,7 @@ def parse_plain(text: str, width: int, delimiter: str, mark: str) -> Cells | Non
 
 
 def _parse_full(raw: bytearray, width: int) -> Cells:
+    """Parse lines in which every cell is a finite number, as a JSON array of arrays."""
     lines = orjson.loads(b"".join([b"[[", raw.replace(b"\n", b"],["), b"]]"]))[:-1]
     # struct is twice as fast as any of NumPy's ways from a list.
     values = np.frombuffer(b"".join(itertools.starmap(struct.Struct(f"{width}d").pack, lines))).reshape(
@@ -220,6 +240,7 @@ def _parse_full(raw: bytearray, width: int) -> Cells:
 
 
 def _parse_with_gaps(raw: bytearray, width: int) -> Cells | None:
+    """Parse lines with empty or non-finite cells. Those are noted and blanked, and the rest is one JSON array."""
     json = bytearray().join([b"[", raw, b"0]"])
     chars = np.frombuffer(json, np.uint8)[1:-2]
     line_ends = np.flatnonzero(chars == _LINE_END)

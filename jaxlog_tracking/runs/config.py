@@ -1,8 +1,13 @@
-"""A run's config as plain JSON values."""
+"""A run's config as plain JSON values.
+
+`snapshot_config` converts what the user passed, such as a dataclass or an argparse namespace. The other functions
+flatten, merge and compare the result. A *config field* is one named value in it, such as `optimizer.lr`.
+"""
 
 import argparse
 import dataclasses
 import enum
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence, Set
@@ -47,6 +52,11 @@ def flatten_config(config: Mapping[str, object], prefix: str = "") -> Config:
     return flat
 
 
+def field_text(value: object) -> str:
+    """A config field's value as people read it: a string as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def merge_config(config: Config, more: Config) -> Config:
     """A new config, in which nested dicts are merged and other values replaced.
 
@@ -61,7 +71,7 @@ def merge_config(config: Config, more: Config) -> Config:
 
 
 def describe_changes(old: Mapping[str, object], new: Mapping[str, object]) -> str:
-    """Each field that differs, with its old and its new value; empty if none does."""
+    """Each config field that differs, with its old and its new value; empty if none does."""
     before, after = flatten_config(old), flatten_config(new)
     return ", ".join(
         f"{key!r} from {before.get(key)!r} to {after.get(key)!r}"
@@ -71,6 +81,7 @@ def describe_changes(old: Mapping[str, object], new: Mapping[str, object]) -> st
 
 
 def _plain(value: object, parents: tuple[int, ...]) -> object:
+    """The JSON form of any value. `parents` are the ids of the containers around it, to cut off cycles."""
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, bool | int | str):
@@ -82,7 +93,7 @@ def _plain(value: object, parents: tuple[int, ...]) -> object:
     parents = (*parents, id(value))
     if isinstance(value, type):
         return value.__name__
-    if (fields := _fields(value)) is not None:
+    if (fields := _config_fields(value)) is not None:
         return {str(key): _plain(item, parents) for key, item in fields.items()}
     if isinstance(value, Set):
         return sorted((_plain(item, parents) for item in value), key=repr)
@@ -96,8 +107,9 @@ def _plain(value: object, parents: tuple[int, ...]) -> object:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
 
 
-def _fields(value: Any) -> Mapping[Any, object] | None:
-    # The second kind is the `ConfigDict` of ml_collections.
+def _config_fields(value: Any) -> Mapping[Any, object] | None:
+    # The four methods identify the `ConfigDict` of ml_collections, which is not a `Mapping`.
+    """The named values in an object that acts as a mapping or a record, or `None` for any other object."""
     if isinstance(value, Mapping) or all(
         hasattr(type(value), name) for name in ("keys", "__getitem__", "to_dict", "lock")
     ):
@@ -114,7 +126,7 @@ def _fields(value: Any) -> Mapping[Any, object] | None:
 
 
 def _item(container: Any, key: object) -> object:
-    """`None` for an option that is unset on purpose, which OmegaConf and ml_collections raise for when it is read."""
+    """`container[key]`, or `None` if that raises, as OmegaConf and ml_collections do for an unset option."""
     try:
         return container[key]
     except Exception:
@@ -122,11 +134,11 @@ def _item(container: Any, key: object) -> object:
 
 
 def _plain_array(array: Any, parents: tuple[int, ...]) -> object:
-    summary = f"{array.dtype}{list(array.shape)}"
+    description = f"{array.dtype}{list(array.shape)}"
     if math.prod(array.shape) > _MAX_ARRAY_SIZE:
-        return summary
+        return description
     try:
         values = np.asarray(array)
     except (TypeError, RuntimeError):  # A PRNG key, or an array that is deleted or on other hosts.
-        return summary
+        return description
     return _plain((values.astype(float) if values.dtype.kind == "f" else values).tolist(), parents)

@@ -1,7 +1,11 @@
-"""The files of a run folder: their names, what `run.json`, `metrics.csv` and `media.jsonl` hold, and safe writes.
+"""The format of a run folder, which `docs/reference/run-folder.md` describes for users.
 
-`docs/reference/run-folder.md` describes the format. Rows are appended while a run is live, so a step may have several
-lines, in any order. A last line without a line break was torn by a kill, and readers must skip it.
+Writers and readers both go through this module. In order, it has the names of the files and folders, the ways to write
+a file that survive a kill, `Manifest` for `run.json`, `MetricsFile` and the line functions for `metrics.csv`, and the
+functions for `media.jsonl`.
+
+Rows are appended while a run is live, so a step may have several lines, in any order. A last line without a line break
+was torn by a kill, and readers must skip it.
 """
 
 import contextlib
@@ -32,7 +36,7 @@ MEDIA_FILE = "media.jsonl"
 NEW_CELLS_FILE = "new_cells.jsonl"
 LABELS_FILE = "labels.jsonl"
 INCIDENTS_FILE = "incidents.jsonl"
-# Many training scripts put a `summary.json` of their own into the run folder.
+# It is not called `summary.json`, because many training scripts put a file of that name into the run folder.
 SUMMARY_FILE = ".jaxlog-summary.json"
 LOCK_FILE = ".lock"
 MEDIA_DIR = "media"
@@ -50,6 +54,31 @@ MediaLine: TypeAlias = dict[str, Any]
 """A line of `media.jsonl`: `step`, `wall_time`, `key`, `type`, perhaps `count`, and the fields of that type."""
 _MEDIA_LINE_FIELDS = ("step", "wall_time", "key", "type", "count")
 
+REPLICA_DIR = re.compile("replica_[0-9]+")
+# These match paths relative to a tracker's `dir`, with forward slashes.
+OWN_FOLDER = re.compile(rf"{REPLICA_DIR.pattern}|({REPLICA_DIR.pattern}/)?(media|backup|tensorboard)")
+_OWN_FILE = re.compile(
+    rf"({REPLICA_DIR.pattern}/)?"
+    r"(run\.json|metrics\.csv|media\.jsonl|(labels|incidents)\.jsonl|media/[0-9a-f]{32}[\w.-]*"
+    r"|backup/(unmerged\.csv|rewind-[0-9]+-after-[0-9]+(-incidents)?\.\w+)"
+    r"|tensorboard/events\.out\.tfevents\.[0-9]+\.jaxlog)"
+)
+
+
+def is_own_file(name: str) -> bool:
+    """Whether a relative path names a file that makes up a run, and not a user's file or one outside the folder."""
+    return _OWN_FILE.fullmatch(name) is not None
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The URL of the tracker's `dir`, and the rest, which may name a replica's folder, a `metrics.csv` or both.
+
+    >>> split_url("s3://bucket/run/replica_2/metrics.csv")
+    ('s3://bucket/run', 'replica_2/metrics.csv')
+    """
+    match = re.fullmatch(rf"(.*?://.+?)((?:/{REPLICA_DIR.pattern})?(?:/metrics\.csv)?)/*", url, re.DOTALL)
+    return (match[1], match[2].lstrip("/")) if match else (url, "")
+
 
 def replica_dir(folder: Path, replica: int) -> Path:
     return folder / f"replica_{replica}"
@@ -57,8 +86,19 @@ def replica_dir(folder: Path, replica: int) -> Path:
 
 def replica_dirs(folder: Path) -> list[Path]:
     """The replicas' run folders inside `folder`, in order."""
-    found = [path for path in folder.glob("replica_*") if re.fullmatch("replica_[0-9]+", path.name)]
+    found = [path for path in folder.glob("replica_*") if REPLICA_DIR.fullmatch(path.name)]
     return sorted(filter(holds_run, found), key=lambda path: int(path.name.removeprefix("replica_")))
+
+
+def run_folders(folder: Path) -> list[Path]:
+    """The run folders that a tracker's `dir` holds: itself if it is one, and those of its replicas."""
+    return [folder] * holds_run(folder) + replica_dirs(folder)
+
+
+def overlapping_folders(folder: Path) -> list[Path]:
+    """The other folders whose writer would write the same files: a replica's parent, and replicas with a lock file."""
+    inside = [lock.parent for lock in folder.glob(f"replica_*/{LOCK_FILE}")]
+    return [folder.parent] * folder.name.startswith("replica_") + inside
 
 
 def holds_run(folder: Path) -> bool:
@@ -67,7 +107,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def encode(text: str) -> bytes:
-    """UTF-8, also for the lone surrogates that undecodable file names bring."""
+    """The text as UTF-8. Lone surrogates, which come from undecodable file names, are written as escapes."""
     return text.encode("utf-8", "backslashreplace")
 
 
@@ -81,12 +121,12 @@ def shorten(text: str, limit: int) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` at the end of the block, whole or not at all."""
+    """Open a temporary file that replaces `path` when the block ends. If the block raises, `path` is unchanged."""
     draft = path.with_name(f".{path.name}.tmp")
     try:
         with open(draft, "wb") as file:
             yield file
-            # Without this, a power cut can leave an empty file in its place.
+            # Without the sync, a power cut can leave an empty file in place of the old one.
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
@@ -98,8 +138,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def append(path: Path, data: bytes, *, create: bool = False) -> None:
     """Add all of `data` to a file, or none of it.
 
-    The file is open only meanwhile: hundreds of replicas then fit the limit on descriptors, and a forked
-    child inherits no buffer.
+    The file is opened for each call. Hundreds of run folders then stay within the limit on open files, and a forked
+    child inherits no buffer that it could write a second time.
     """
     flags = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0) | (os.O_CREAT if create else 0)
     descriptor, size = os.open(path, flags, 0o666), None
@@ -131,13 +171,15 @@ class Manifest:
 
     Attributes:
         status: A run that was killed stays `"running"`.
+        replica: This run's index among the tracker's replicas, if it has any.
+        group: The name that those replicas share.
         step_key: The key from which rows take their labels, if there is one.
         reducers: The reducer of each key that has one.
-        backends: For each mirror's name, the ids that it keeps to find its run again.
-        delivered: For each mirror's name, the step up to which it is known to hold every row.
+        backends: For each backend's name, the ids with which it finds this run in its service again.
+        delivered: For each backend's name, the step up to which it is known to hold every row.
         added_config: What `update_config` has put into the config, which a resume keeps.
         earlier_configs: The configs that a resumed run had before, oldest first.
-        origin: What the run was first started from; empty if the first release started it.
+        origin: The command, commit and versions of the first start (`origin.py`). Format 1 has none.
         resumes: The same for each resume.
     """
 
@@ -218,11 +260,12 @@ def write_whole(path: Path, data: bytes) -> None:
 class MetricsFile:
     """An open `metrics.csv`, read line by line. Cells stay bytes, so rewriting the file changes no digit.
 
-    Its keys and lines include the cells that wait in `new_cells.jsonl` for a column.
+    A live writer may keep the cells of new keys in `new_cells.jsonl` until it adds their columns. This class presents
+    the file as if those columns were already there.
 
     Attributes:
         keys: The columns after `step` and `wall_time`.
-        new_keys: The last of those, which the header does not have yet.
+        new_keys: The keys at the end of `keys` that the header does not have yet.
         has_own_header: Whether the header is, byte for byte, one that the tracker writes.
     """
 
@@ -237,7 +280,7 @@ class MetricsFile:
         self.keys = [unescape_key(cell) for cell in columns[2:]]
         self.has_own_header = header == header_line(list(dict.fromkeys([*FIXED_COLUMNS, *self.keys]))[2:])
         self._start = file.tell()
-        # A key that is in the header has got its cells since `new_cells` was read.
+        # If the header has a key of `new_cells`, the writer has moved its cells into the table since they were read.
         self.new_keys = sort_keys({key for _, cells in new_cells for key in cells}.difference(self.keys))
         self.keys += self.new_keys
         self._new_cells = dict(new_cells)
@@ -250,32 +293,32 @@ class MetricsFile:
         whole = itertools.takewhile(lambda line: line.endswith(b"\n"), self._file)
         return itertools.starmap(self._widened, enumerate(line for line in whole if not line.isspace()))
 
-    def lines_by_step(self, count: int | None = None) -> Iterator[list[bytes]]:
-        """The lines of each step as they were written, with the steps in order: all, or of the first `count`."""
+    def lines_by_step(self, line_limit: int | None = None) -> Iterator[list[bytes]]:
+        """For each step in ascending order, its lines as written. Only the first `line_limit` lines are read."""
         starts, offset = [], self._start
-        for number, line in enumerate(itertools.islice(self.lines(), count)):
+        for number, line in enumerate(itertools.islice(self.lines(), line_limit)):
             starts.append((self.step(line), number, offset))
             offset = self._file.tell()
         for _, group in itertools.groupby(sorted(starts), key=operator.itemgetter(0)):
             yield [self._widened(number, self._line_at(offset)) for _, number, offset in group]
 
     def step(self, line: bytes) -> int:
-        """The step that the line shows. It raises if the line does not fit the header."""
+        """The line's `step` cell, which is its label or else its count. Raises if the line does not fit the header."""
         cell = line.partition(b",")[0]
         if line.count(b",") != len(self.keys) + 1 or not cell.lstrip(b"-").isdigit():
             raise self._changed(f"the line that starts with {line[:40]!r} does not fit its header")
         return int(cell)
 
-    def count(self, line: bytes) -> int | None:
-        """The count of steps in a line that has a label."""
+    def stored_count(self, line: bytes) -> int | None:
+        """The count that a labelled line keeps in a column of its own, or `None` if the line has no label."""
         if self._count_column is None:
             return None
         cell = line.split(b",", self._count_column + 1)[self._count_column].strip()
         return int(float(cell)) if cell else None
 
-    def position(self, line: bytes) -> int:
-        """The count of steps at which the line was written."""
-        step, count = self.step(line), self.count(line)
+    def count(self, line: bytes) -> int:
+        """The count of steps at which the line was written, whether or not it has a label."""
+        step, count = self.step(line), self.stored_count(line)
         return step if count is None else count
 
     def _line_at(self, offset: int) -> bytes:
@@ -283,6 +326,7 @@ class MetricsFile:
         return next(line for line in self._file if not line.isspace())
 
     def _widened(self, number: int, line: bytes) -> bytes:
+        """The line with its cells for `new_keys` added. `number` is its index among the lines."""
         if not self.new_keys:
             return line
         cells = [""] * len(self.new_keys)
@@ -298,7 +342,11 @@ class MetricsFile:
 
 
 def new_cells_of(path: Path) -> list[tuple[int, Mapping[str, float]]]:
-    """Call this before opening the table: the writer removes the cells only after it has widened that."""
+    """The cells that wait for a column in the table at `path`, as pairs of a line's index and its values.
+
+    Call this before opening the table. The writer deletes these cells only after it has put them in the table, so in
+    this order a reader finds each in one place or the other.
+    """
     return json_lines(path.with_name(NEW_CELLS_FILE)) if path.name == METRICS_FILE else []
 
 
@@ -310,11 +358,11 @@ def open_metrics(path: Path) -> Iterator[MetricsFile]:
 
 
 def widen_metrics(folder: Path, keys: Iterable[str] = ()) -> list[str]:
-    """Give the table a column for each new cell and for each of `keys`, and return all its keys."""
+    """Rewrite `metrics.csv` with columns for `keys` and for the keys in `new_cells.jsonl`. Returns all its keys."""
     with open_metrics(folder / METRICS_FILE) as metrics:
         ordered = sort_keys({*metrics.keys, *keys})
     copy_metrics(folder / METRICS_FILE, folder / METRICS_FILE, ordered)
-    with contextlib.suppress(OSError):  # Left behind, it does no harm: its keys are in the header now.
+    with contextlib.suppress(OSError):  # If it stays, readers ignore it, as its keys are in the header now.
         (folder / NEW_CELLS_FILE).unlink()
     return ordered
 
@@ -333,7 +381,8 @@ def unescape_key(cell: str) -> str:
 
 
 def _needs_escape(key: str) -> bool:
-    # Looking past apostrophes keeps the escaping reversible; spreadsheets and readers strip spaces.
+    # A key that only starts with apostrophes before such a character is escaped too, which keeps escaping reversible.
+    # Outer spaces need it because spreadsheets and readers strip them.
     return re.match(r"'*(?:[-=+@\s]|\Z)", key) is not None or key[-1].isspace()
 
 
@@ -362,7 +411,7 @@ def split_line(line: bytes) -> list[bytes]:
 
 
 def merge_lines(lines: Sequence[bytes]) -> bytes:
-    """One line from those of one step: in each column, the last write wins."""
+    """Merge the lines of one step into one. In each column, the last cell that is not empty wins."""
     if len(lines) == 1:
         return lines[0]
     columns = zip(*map(split_line, reversed(lines)), strict=True)
@@ -375,12 +424,12 @@ def copy_metrics(
     """Copy a `metrics.csv`, also onto itself, with the columns `keys` and the lines whose count `keep` accepts."""
     with replacing(target) as file, open_metrics(source) as metrics:
         file.write(header_line(keys))
-        kept = (line for line in metrics.lines() if keep is None or keep(metrics.position(line)))
+        kept = (line for line in metrics.lines() if keep is None or keep(metrics.count(line)))
         file.writelines(with_columns(kept, metrics.keys, keys))
 
 
 def with_columns(lines: Iterable[bytes], old_keys: Sequence[str], keys: Sequence[str]) -> Iterator[bytes]:
-    """Lines that have the columns `old_keys`, with the columns `keys`."""
+    """Rearrange lines from the columns `old_keys` to the columns `keys`. A new column gets empty cells."""
     old_columns = {key: column for column, key in enumerate(old_keys, 2)}
     pick = operator.itemgetter(0, 1, *(old_columns.get(key, -1) for key in keys))
     return (b",".join(pick([*split_line(line), b""])) + b"\n" for line in lines)
@@ -392,7 +441,7 @@ def format_media(row: Row, key: str, value: Media) -> tuple[bytes, dict[str, byt
     if taken := [name for name in _MEDIA_LINE_FIELDS if name in fields]:
         raise JaxLogValueError(f"to_fields gave the field {taken[0]!r}, which {MEDIA_FILE} needs for itself")
     if "file" in fields:
-        # Named by content, so no key can steer the path.
+        # The file is named by its contents, so a user's key never becomes part of a path.
         name = hashlib.sha256(fields["file"]).hexdigest()[:32] + value.file_suffix
         files[name], fields["file"] = fields["file"], name
     line: MediaLine = {"step": row.step, "wall_time": row.wall_time, "key": key}
@@ -413,6 +462,7 @@ def media_lines(folder: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def whole_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line that is neither torn nor blank, with its offset in bytes. A missing file has none."""
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         for line in file:
             if not line.endswith(b"\n"):

@@ -1,4 +1,8 @@
-"""`Incident`, a step in which something went wrong, and `incidents.jsonl`, which keeps a run's incidents."""
+"""`Incident`, a step in which something went wrong, and `incidents.jsonl`, which keeps a run's incidents.
+
+The tracker finds incidents, and this module only stores and reads them. A row covers a whole window of steps, which
+hides what happened in any one. So each incident carries `StepValues`, the values of the single steps around it.
+"""
 
 import json
 import math
@@ -19,7 +23,10 @@ STEPS_AFTER = 8
 
 @dataclass(frozen=True)
 class StepValues:
-    """The values of scalar keys in single steps. `values` and `present` have the axes (step, key)."""
+    """The values of scalar keys in single steps.
+
+    `values` and `present` have the axes (step, key), and `present` says whether the step logged the key.
+    """
 
     steps: NDArray[np.int64]
     keys: tuple[str, ...]
@@ -40,7 +47,7 @@ class Incident:
         step: The count of the step itself, also in a run whose rows show labels.
         replica: The replica, or `None` in a run without them.
         key: The first key that went bad, or the watched key that spiked.
-        keys: All that went bad, or left their usual range, in that step, in the order in which the program
+        keys: Every key that went bad or left its usual range in that step, in the order in which the program
             computed them.
     """
 
@@ -52,7 +59,7 @@ class Incident:
     _around: StepValues = field(repr=False, compare=False)
 
     def series(self, key: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """The steps from 32 before the incident to 8 after it that logged `key`, and its value in each alone."""
+        """The steps from 32 before the incident to 8 after it that logged `key`, and its value in each of them."""
         around = self._around
         if key not in around.keys:
             raise JaxLogKeyError(
@@ -88,7 +95,10 @@ def format_incident(incident: Incident) -> bytes:
 
 
 def read_incidents(folder: Path) -> list[Incident]:
-    """A run's incidents by step. One is written again once its later steps are known, and the last line counts."""
+    """A run's incidents, in order of step.
+
+    An incident is written when it is found, and again once the steps after it are known. Its last line is used.
+    """
     found = []
     for _, line in fmt.whole_lines(folder / fmt.INCIDENTS_FILE):
         try:
@@ -103,15 +113,15 @@ def read_incidents(folder: Path) -> list[Incident]:
 
 def _parse(line: dict[str, Any]) -> Incident:
     steps, series = np.array(line["steps"], np.int64), line["series"]
-    cells = np.array(list(series.values()), object).reshape(len(series), len(steps)).T
-    around = StepValues(steps, tuple(series), cells.astype(np.float64), np.not_equal(cells, np.array(None)))
+    values = np.array(list(series.values()), object).reshape(len(series), len(steps)).T
+    around = StepValues(steps, tuple(series), values.astype(np.float64), np.not_equal(values, np.array(None)))
     return Incident(
         line["kind"], int(line["step"]), line["replica"], line["key"], tuple(line["keys"]), around
     )
 
 
 def rewind_incidents(folder: Path, start_step: int, backup: Path) -> None:
-    """Move the incidents after that count to `backup`, and cut the others' series off there."""
+    """Move the incidents after the count `start_step` to `backup`, and drop later steps from those that stay."""
     incidents = read_incidents(folder)
     if not any(step > start_step for each in incidents for step in (each.step, *each._around.steps[-1:])):
         return

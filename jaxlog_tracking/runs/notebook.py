@@ -1,16 +1,16 @@
-"""The tables as which runs show themselves in a notebook."""
+"""The HTML tables that a run, or a list of runs, shows in a notebook."""
 
 import html
 from collections.abc import Sequence
 
-from jaxlog_tracking.runs.fields import field_text
+from jaxlog_tracking.runs.config import field_text
 
 _MAX_ROWS = 60
 
 
 def html_table(caption: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     lines = ["".join(f"<th>{_escaped(title)}</th>" for title in header)]
-    lines += ["".join(f"<td>{_escaped(cell)}</td>" for cell in row) for row in rows[:_MAX_ROWS]]
+    lines += ["".join(f"<td>{_escaped(value)}</td>" for value in row) for row in rows[:_MAX_ROWS]]
     if len(rows) > _MAX_ROWS:
         lines.append(f'<td colspan="{len(header)}">and {len(rows) - _MAX_ROWS} more</td>')
     head, *body = (f"<tr>{line}</tr>" for line in lines)
@@ -21,5 +21,5 @@ def html_table(caption: str, header: Sequence[str], rows: Sequence[Sequence[obje
     )
 
 
-def _escaped(cell: object) -> str:
-    return html.escape(f"{cell:.5g}" if isinstance(cell, float) else field_text(cell))
+def _escaped(value: object) -> str:
+    return html.escape(f"{value:.5g}" if isinstance(value, float) else field_text(value))

@@ -1,4 +1,8 @@
-"""What a run was started from: the command, the git commit and the versions of packages."""
+"""A run's origin: the command, the git commit and the versions of packages that it was started with.
+
+`describe_start` gathers these for `run.json`. That file gets shared, so `without_secrets` hides credentials in the
+command. Messages use `without_login` to do the same for a URL.
+"""
 
 import contextlib
 import functools
@@ -34,9 +38,9 @@ _SECRET_NAME = (
 
 
 def describe_start() -> dict[str, Any]:
-    """The origin of this process, but for its devices, which only JAX knows."""
+    """The origin of this process. The tracker adds the devices later, since that needs JAX."""
     words = list(sys.orig_argv)
-    if sys.argv[:1] == ["-c"]:  # The program's text may hold anything.
+    if sys.argv[:1] == ["-c"]:  # The text of a `python -c` program may hold secrets in any form.
         words[len(words) - len(sys.argv)] = _HIDDEN
     script = Path(sys.argv[0] if sys.argv else "")
     is_own_script = os.path.isfile(script) and "-m" not in words[: len(words) - len(sys.argv) + 1]

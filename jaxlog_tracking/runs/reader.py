@@ -1,6 +1,10 @@
-"""Reading a run: `read_run` for users, and its rows, exactly as they were written, for mirrors.
+"""Reading one run from a folder, a CSV file or a URL.
 
-A file that is as the tracker wrote it is read by `columns`, as plain UTF-8. Any other goes to `foreign_csv`.
+`load` gives a `StoredRun`, which the rest of the package works with, and `read_run` wraps that in the public `Run`. A
+file that is as the tracker wrote it is parsed by `columns`, and any other by `sources`. Both give float arrays.
+
+Mirrors and resumed runs need the values exactly as they were written, with integers and media. The functions from
+`merged_rows` on read those from the folder, line by line.
 """
 
 import contextlib
@@ -28,6 +32,7 @@ from jaxlog_tracking.errors import (
     JaxLogTypeError,
     JaxLogValueError,
     JaxLogWarning,
+    Once,
     RunNotFoundError,
     import_extra,
     suggest,
@@ -38,14 +43,14 @@ from jaxlog_tracking.rows import COUNT_KEY, Row
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.columns import EMPTY, MAX_BYTES, Columns, by_step, note_restart, read_own, too_large
 from jaxlog_tracking.runs.config import Config, flatten_config
-from jaxlog_tracking.runs.foreign_csv import read_foreign
+from jaxlog_tracking.runs.folder import LineNumbers
 from jaxlog_tracking.runs.incidents import Incident, describe, read_incidents
 from jaxlog_tracking.runs.notebook import html_table
 from jaxlog_tracking.runs.origin import without_login
 from jaxlog_tracking.runs.remote import local_copy
 from jaxlog_tracking.runs.resume import is_url
+from jaxlog_tracking.runs.sources import read_source
 from jaxlog_tracking.runs.summary import summarise
-from jaxlog_tracking.runs.writer import LineNumbers
 
 if TYPE_CHECKING:
     import pandas
@@ -73,6 +78,12 @@ class Run:
         self.keys: list[str] = source.keys
         first, resumes = source.manifest.origin, source.manifest.resumes
         self.origin: dict[str, Any] = first | {"resumes": resumes} if first or resumes else {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of the first release holds a `first_release.Source`, and lacks the attributes added since.
+        if "_source" in state:
+            Run.__init__(self, state.pop("_source").as_stored_run())
+        vars(self).update(state)
 
     @functools.cached_property
     def incidents(self) -> list[Incident]:
@@ -164,10 +175,12 @@ def read_run(path: str | os.PathLike[str], *, step: str | None = None) -> Run:
 
 @dataclass(frozen=True)
 class StoredRun:
-    """A run as it was at the time of reading.
+    """A run as it was at the time of reading. Its media and incidents are read from disk when asked for.
 
     Attributes:
-        folder: `None` for a CSV file that has no `run.json`; its `manifest` then holds only a name.
+        path: The folder or file that was read.
+        folder: The run folder, or `None` for a CSV file that has no `run.json`. The `manifest` of such a file holds
+            only a name and a status.
         is_foreign: Whether another program saved the CSV file.
     """
 
@@ -182,7 +195,7 @@ class StoredRun:
         return [key for key in self.columns.positions if key != "wall_time"]
 
     def media(self) -> Iterator[fmt.MediaLine]:
-        """The lines of `media.jsonl`, as written. For one step and key, the last one counts."""
+        """The lines of `media.jsonl`, as written. Of several for one step and key, the last one holds."""
         if self.folder:
             yield from (fmt.parse_media_line(self.folder, line) for _, line in fmt.media_lines(self.folder))
 
@@ -191,7 +204,7 @@ class StoredRun:
             return read_incidents(self.folder) if self.folder else []
 
     def counts(self) -> NDArray[np.int64]:
-        """Each row's count of steps, also where it shows a label."""
+        """The count of steps at each row, whether or not the row has a label."""
         columns, counts = self.columns, self.columns.steps.copy()
         if (at := columns.positions.get(COUNT_KEY)) is not None:
             labelled = columns.present[:, at] & (abs(columns.values[:, at]) < 2**53)
@@ -199,7 +212,7 @@ class StoredRun:
         return counts
 
     def label_of(self, count: int) -> int | None:
-        """That of the first row at or after this step, if it shows something other than its count."""
+        """The label of the first row at or after this count, or `None` if that row shows its count."""
         counts, steps = self.counts(), self.columns.steps
         return next(
             (int(steps[at]) for at in np.flatnonzero(counts >= count)[:1] if steps[at] != counts[at]), None
@@ -216,18 +229,20 @@ class StoredRun:
         return _with_media(self.folder, rows, first_step, warn) if self.folder else rows
 
     def _foreign_rows(self, first_step: float) -> Iterator[Row]:
-        """A spreadsheet does not keep integers and floats apart, so all values are floats."""
+        """The rows of another program's file. All values are floats, as spreadsheets do not keep integers apart."""
         columns = self.columns
-        for step, cells, present in zip(columns.steps.tolist(), columns.values, columns.present, strict=True):
+        for step, numbers, present in zip(
+            columns.steps.tolist(), columns.values, columns.present, strict=True
+        ):
             if step >= first_step:
-                values = {key: float(cells[at]) for key, at in columns.positions.items() if present[at]}
+                values = {key: float(numbers[at]) for key, at in columns.positions.items() if present[at]}
                 if not math.isfinite(wall_time := values.pop("wall_time", math.nan)):
                     wall_time = os.path.getmtime(csv_of(self.path))
                 yield Row(step, wall_time, values)
 
 
 def run_paths(path: str | os.PathLike[str]) -> list[Path]:
-    """The run at `path`, or each of its replicas."""
+    """The local path of the run at `path`, or of each of its replicas. A URL is downloaded first."""
     if not isinstance(path, str | os.PathLike):
         raise JaxLogTypeError(f"Expected the path of a run folder or a CSV file, and got {path!r}.")
     path = local_copy(path) if is_url(path) else Path(os.path.expanduser(path))
@@ -264,14 +279,14 @@ def load(path: str | os.PathLike[str], step_names: Sequence[str] = ()) -> Stored
     with explaining_os_errors(path):
         found, *_ = paths = run_paths(path)
         if is_url(path):
-            shown = without_login(path).rstrip("/")
-            is_inside = found.name.startswith("replica_") and not shown.endswith(f"/{found.name}")
-            example = f"{shown}/{found.name}"
+            safe_path = without_login(path).rstrip("/")
+            is_inside = found.name.startswith("replica_") and not safe_path.endswith(f"/{found.name}")
+            example = f"{safe_path}/{found.name}"
         else:
-            shown, is_inside, example = str(path), found != Path(os.path.expanduser(path)), str(found)
+            safe_path, is_inside, example = str(path), found != Path(os.path.expanduser(path)), str(found)
         if is_inside:
             raise JaxLogValueError(
-                f"{shown} holds {len(paths)} replicas. Read one of them, such as {example}."
+                f"{safe_path} holds {len(paths)} replicas. Read one of them, such as {example}."
             )
         return _load(found, step_names, live=False)
 
@@ -279,7 +294,7 @@ def load(path: str | os.PathLike[str], step_names: Sequence[str] = ()) -> Stored
 def load_replicas(
     path: str | os.PathLike[str], step_names: Sequence[str] = (), *, live: bool = False
 ) -> list[StoredRun]:
-    """The run at `path`, or each of its replicas. With `live`, a CSV file on its own counts as unfinished."""
+    """The run at `path`, or each of its replicas. With `live`, a CSV file on its own may still be growing."""
     with explaining_os_errors(path):
         return [_load(found, step_names, live) for found in run_paths(path)]
 
@@ -295,7 +310,7 @@ def explaining_os_errors(path: object) -> Iterator[None]:
 
 
 def check_step_names(paths: Sequence[Path], step_names: Sequence[str]) -> None:
-    """Raise if a step column is named, and all of these runs have steps of their own."""
+    """Raise if the user named a step column and every path is a tracker's run, whose steps are fixed."""
     if step_names and "step" not in step_names and all(map(folder_of, paths)):
         raise JaxLogValueError(
             f"{paths[0]} is a tracker's run, whose steps cannot be replaced by {step_names[0]!r}. "
@@ -312,14 +327,17 @@ def _load(path: Path, step_names: Sequence[str], live: bool) -> StoredRun:
     name = file.resolve().parent.name if file.name == fmt.METRICS_FILE else file.stem
     alone = fmt.Manifest(name=name, status="running" if live else "finished")
     manifest = fmt.read_manifest(file.parent) if is_ours else alone
+    # Warnings are held back until the file has been read, so that an error comes alone.
     notes: list[str] = []
+    note_once = Once(notes.append)
 
     def keep_unended(line: int, has_all_cells: bool) -> bool:
-        # The tracker ends every line, so in its folder this one is torn. Elsewhere, editors leave these.
+        # The tracker ends every line, so in a run folder this one is torn. In other files, an editor may have dropped
+        # the last line break.
         keep = has_all_cells and not is_ours and not live
         if manifest.status != "running":
             outcome = "It is read, but its last value may be cut short" if keep else "It is left out"
-            notes.append(f"line {line}: no line break at the end. {outcome}; add one if the line is whole.")
+            note_once(f"line {line}: no line break at the end. {outcome}; add one if the line is whole.")
         return keep
 
     # A tracker makes run.json first, so only a run that is starting may lack its CSV file.
@@ -331,15 +349,15 @@ def _load(path: Path, step_names: Sequence[str], live: bool) -> StoredRun:
     lines, unended = (None if step_names else read_own(file)) or (None, None)
     is_foreign = bool(lines is None or (unended and not is_ours and not live))
     if lines is None or is_foreign:
-        lines = read_foreign(file, step_names, keep_unended, notes.append)
+        lines = read_source(file, step_names, keep_unended, note_once)
     elif unended:
         keep_unended(unended, False)
     if lines.columns is EMPTY and not is_ours and not live:
         raise JaxLogValueError(f"{file} is empty.")
-    # A tracker drops the rows that a resumed run repeats, and writes to an earlier step only when told to.
+    # A run folder needs no such check: a resume removes the rows that it repeats, so an earlier step is meant.
     if not is_ours:
-        note_restart(lines, notes.append)
-    for note in dict.fromkeys(notes):
+        note_restart(lines, note_once)
+    for note in notes:
         warnings.warn(f"{file}, {note}", JaxLogWarning, stacklevel=4)
     return StoredRun(path, file.parent if is_ours else None, manifest, by_step(lines.columns), is_foreign)
 
@@ -357,13 +375,13 @@ def merged_rows(
 
 
 def appended_rows(
-    folder: Path, start: LineNumbers, count: int, notify: Callable[[str], None]
+    folder: Path, start: LineNumbers, length: int, notify: Callable[[str], None]
 ) -> Iterator[Row]:
-    """`count` rows of a live run, from `start` on, as they were written."""
+    """`length` rows of a live run from `start` on, one for each line, for a mirror that has fallen behind."""
     media = (json.loads(line) for _, line in itertools.islice(fmt.media_lines(folder), start.media, None))
     upcoming = next(media, None)
     with fmt.open_metrics(folder / fmt.METRICS_FILE) as metrics:
-        for line in itertools.islice(metrics.lines(), start.metrics, start.metrics + count):
+        for line in itertools.islice(metrics.lines(), start.metrics, start.metrics + length):
             row, own = _parse_row(metrics.keys, line), []
             while upcoming is not None and (upcoming["step"], upcoming["wall_time"]) == (
                 row.step,
@@ -387,7 +405,7 @@ def latest_values(folder: Path, keys: Collection[str], lines: int) -> dict[str, 
         columns = {key: column for column, key in enumerate(metrics.keys, 2) if key in keys}
         for line in itertools.islice(metrics.lines(), lines if columns else 0):
             cells = fmt.split_line(line)
-            when = metrics.position(line), float(cells[1])
+            when = metrics.count(line), float(cells[1])
             for key, column in columns.items():
                 if cells[column] and when >= found.get(key, (when,))[0]:
                     found[key] = when, _number(cells[column])
@@ -398,9 +416,9 @@ def _number(cell: bytes) -> float:
     return int(cell) if cell.lstrip(b"-").isdigit() else float(cell)
 
 
-def _number_rows(file: Path, first_step: float, count: int | None = None) -> Iterator[Row]:
+def _number_rows(file: Path, first_step: float, line_limit: int | None = None) -> Iterator[Row]:
     with fmt.open_metrics(file) as metrics:
-        for lines in metrics.lines_by_step(count):
+        for lines in metrics.lines_by_step(line_limit):
             if metrics.step(lines[0]) >= first_step:
                 yield _parse_row(metrics.keys, fmt.merge_lines(lines))
 
@@ -416,19 +434,19 @@ def _with_media(
     rows: Iterator[Row],
     first_step: float,
     notify: Callable[[str], None],
-    count: int | None = None,
+    line_limit: int | None = None,
 ) -> Iterator[Row]:
     # Only offsets are kept, so that a long run's histograms are never in memory all at once.
     offsets: dict[int, list[int]] = defaultdict(list)
     wall_times = {}
-    for offset, text in itertools.islice(fmt.media_lines(folder), count):
+    for offset, text in itertools.islice(fmt.media_lines(folder), line_limit):
         if (line := fmt.parse_media_line(folder, text))["step"] >= first_step:
             offsets[line["step"]].append(offset)
             wall_times[line["step"]] = line["wall_time"]
     if not offsets:
         yield from rows
         return
-    # A kill can come between a row's media and its line in `metrics.csv`.
+    # A kill can come between saving a row's media and its line in `metrics.csv`. Such media get an empty row.
     empty = (Row(step, wall_times[step], {}) for step in sorted(offsets))
     step_of = operator.attrgetter("step")
     with open(folder / fmt.MEDIA_FILE, "rb") as file:

@@ -1,7 +1,10 @@
-"""A run at an fsspec URL: its objects, and local copies of it.
+"""Reading a run at an fsspec URL, such as `s3://bucket/run`.
 
-A finished run is an ordinary folder. A live or killed one also has `.live/`, with numbered patches to apply to
-whatever else is there, and the id of the one writer that may add to them.
+`Bucket` wraps the storage client, and `upload.py` writes through it too. `Download` keeps a temporary copy of the run,
+and `local_copy` gives readers its path, so that they only ever read local files.
+
+A finished run is stored as an ordinary folder. A live or killed one also has `.live/`, with numbered patches
+(`journal.py`) to apply to the ordinary files, and the id of the one writer that may add patches.
 """
 
 import contextlib
@@ -47,7 +50,10 @@ def patch_name(number: int, writer: str) -> str:
 
 
 def patches_among(names: Iterable[str]) -> list[str]:
-    """The patches that count, in order. A writer that was taken over may have added one more, which does not."""
+    """The names of the patches to apply: those numbered from 0 without a gap, in order.
+
+    A writer that another has taken over from may still have added a patch. Its id is the older one, so it is left out.
+    """
     found = {int(match[1]): match for name in sorted(names) if (match := _PATCH.fullmatch(name))}
     chain: list[str] = []
     while (match := found.get(len(chain))) and (not chain or match[2] >= chain[-1].partition("-")[2]):
@@ -70,8 +76,8 @@ class Bucket:
             ) from error
         except Exception as error:
             raise JaxLogValueError(f"Cannot open {self}: {without_login(str(error))}") from error
-        # The clients of object stores are the asynchronous ones. There an object appears whole, and making a folder
-        # could make a bucket.
+        # Only the clients of object stores are asynchronous. In such a store an object appears whole, so it needs no
+        # temporary name, and `makedirs` must be avoided because it could create a bucket.
         self.is_object_store = bool(self.fs.async_impl)
 
     def __str__(self) -> str:
@@ -81,25 +87,30 @@ class Bucket:
         return f"{self.root}/{name}" if name else str(self.root)
 
     def entries(self, folder: str) -> dict[str, Any]:
+        """The client's details of each file and folder directly in `folder`, from a fresh listing."""
         self.fs.invalidate_cache()
         try:
-            listed = self.fs.ls(self.path(folder), detail=True)
+            listing = self.fs.ls(self.path(folder), detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        own = (info for info in listed if info["name"].strip("/") != self.path(folder).strip("/"))
+        own = (info for info in listing if info["name"].strip("/") != self.path(folder).strip("/"))
         return {f"{folder}/{info['name'].rstrip('/').rpartition('/')[2]}".lstrip("/"): info for info in own}
 
     def own_files(self, folder: str = "") -> dict[str, str]:
-        """The run's plain files, each with a text that changes when it does. Checkpoints are not even listed."""
+        """The run's ordinary files, each with a version: a text that changes when the file does.
+
+        Only the run's own folders are listed, so a large tree of checkpoints costs nothing.
+        """
         found: dict[str, str] = {}
         for name, info in self.entries(folder).items():
-            if info["type"] == "directory" and journal.OWN_FOLDER.fullmatch(name):
+            if info["type"] == "directory" and fmt.OWN_FOLDER.fullmatch(name):
                 found |= self.own_files(name)
-            elif journal.is_own_file(name):
+            elif fmt.is_own_file(name):
                 found[name] = str(info)
         return found
 
     def writer(self) -> str | None:
+        """The id of the writer that may add patches, if there is one."""
         self.fs.invalidate_cache()
         try:
             return str(self.fs.cat_file(self.path(WRITER_FILE)).decode())
@@ -115,6 +126,7 @@ class Bucket:
         return [name.strip("/").removeprefix(root).lstrip("/") for name in self.fs.glob(self.path(pattern))]
 
     def put(self, name: str, source: bytes | Path) -> None:
+        """Upload bytes or a local file, so that readers see all of it or none."""
         send = (
             self.fs.pipe_file
             if isinstance(source, bytes)
@@ -132,7 +144,7 @@ class Bucket:
         """Download these objects, many at a time where the client can."""
         for start in range(0, len(names := list(targets)), 16):
             batch = names[start : start + 16]
-            # Unlike `get` and `cat`, this takes no path for a glob.
+            # Unlike `get` and `cat`, `cat_ranges` does not treat `*`, `?` or `[` in a path as a glob.
             nothing = [None] * len(batch)
             for name, data in zip(
                 batch, self.fs.cat_ranges([*map(self.path, batch)], nothing, nothing), strict=True
@@ -151,40 +163,42 @@ class Bucket:
                 self.fs.rm_file(path)
 
     def remove_patches(self) -> None:
-        """Without the first patch none counts, so a reader sees them all go at once."""
+        """Remove patch 0 first. Readers then ignore the rest, so to them all patches go at once."""
         names = sorted(filter(_PATCH.fullmatch, self.entries(LIVE_DIR)))
         first = [name for name in names if name.startswith(patch_name(0, ""))]
         self.remove(first)
         self.remove(names[len(first) :])
 
     def check_reachable(self) -> None:
-        def probe() -> None:
+        def reach() -> None:
             if not self.entries("") and self.is_object_store and "://" not in self.root:
-                # Leave to use one prefix may not include leave to ask about its bucket.
+                # Permission to use one prefix may not include permission to ask about its bucket.
                 with contextlib.suppress(PermissionError):
                     self.fs.info(self.root.partition("/")[0])
 
         with self.explaining("reach"):
-            _within(REACH_SECONDS, probe)
+            _within(REACH_SECONDS, reach)
 
     @contextlib.contextmanager
     def explaining(self, verb: str) -> Iterator[None]:
+        """Turn any error of the client into one that names the URL and what was being done."""
         try:
             yield
         except JaxLogError:
             raise
         except Exception as error:  # Each client has errors of its own.
             raise JaxLogOSError(
-                f"Cannot {verb} {self} ({describe(error)}). Check that the bucket exists, the network, and your "
+                f"Cannot {verb} {self} ({describe_error(error)}). Check that the bucket exists, the network, and your "
                 "credentials."
             ) from error
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return without_login(f"{type(error).__name__}: {error}")
 
 
 def _within(seconds: float, call: Callable[[], T]) -> T:
+    """The result of `call`, or a `TimeoutError` after `seconds`. The call is then left running on its thread."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -194,7 +208,7 @@ def _within(seconds: float, call: Callable[[], T]) -> T:
             result.set_exception(error)
 
     try:
-        threading.Thread(target=run, name="jaxlog-probe", daemon=True).start()
+        threading.Thread(target=run, name="jaxlog-reach", daemon=True).start()
     except RuntimeError:  # In an exit hook no thread can start.
         run()
     try:
@@ -209,7 +223,7 @@ class Download:
 
     Attributes:
         folder: The copy, an ordinary run folder.
-        files: The plain files that it was made from, as `Bucket.own_files` gives them.
+        files: The ordinary files that it was made from, as `Bucket.own_files` gives them.
         patches: The patches that were applied to those.
     """
 
@@ -225,19 +239,23 @@ class Download:
     def refresh(self) -> None:
         with self.bucket.explaining("read"):
             for _ in range(_ATTEMPTS):
-                with contextlib.suppress(FileNotFoundError):  # The writer is finishing.
+                with contextlib.suppress(FileNotFoundError):  # A writer that finishes removes its patches.
                     if self._try_refresh():
                         return
             raise OSError("it kept changing while it was read")
 
     def _try_refresh(self) -> bool:
-        before = {name: mark for name, mark in self.bucket.own_files().items() if not journal.is_media(name)}
+        """Bring the copy up to date. Returns false if the ordinary files changed while they were being read."""
+        before = {
+            name: version for name, version in self.bucket.own_files().items() if not journal.is_media(name)
+        }
         self._fetch(before)
-        # Listed after the files were read: if any of those is already the finished one, the patches are complete.
+        # List the patches after reading the files. If one of those was already the finished file, the writer had sent
+        # its last patch, so this list is complete.
         patches = patches_among(self.bucket.entries(LIVE_DIR))
         self._fetch(dict.fromkeys(patches, ""))
         files = self.bucket.own_files()
-        if before != {name: mark for name, mark in files.items() if not journal.is_media(name)}:
+        if before != {name: version for name, version in files.items() if not journal.is_media(name)}:
             return False
         if (files, patches) != (self.files, self.patches):
             media = files.keys() - before
@@ -246,8 +264,8 @@ class Download:
             self.files, self.patches = files, patches
         return True
 
-    def _fetch(self, marks: Mapping[str, str]) -> None:
-        new = {name: mark for name, mark in marks.items() if self._fetched.get(name) != mark}
+    def _fetch(self, versions: Mapping[str, str]) -> None:
+        new = {name: version for name, version in versions.items() if self._fetched.get(name) != version}
         self.bucket.get({name: self._objects / name for name in new})
         self._fetched |= new
 
@@ -276,24 +294,18 @@ def copy_files(
 
 @functools.cache
 def _download_of(url: str) -> Download:
-    """It lasts as long as the process, since a `Run` reads its media only when asked."""
+    """The one download of a URL. It lasts as long as the process, since a `Run` reads its media only when asked."""
     return Download(Bucket(url))
 
 
-def _split(url: str) -> tuple[str, str]:
-    """A replica or a table has its patches in the folder above it."""
-    match = re.fullmatch(r"(.*?://.+?)((?:/replica_[0-9]+)?(?:/metrics\.csv)?)/*", url, re.DOTALL)
-    return (match[1], match[2].lstrip("/")) if match else (url, "")
-
-
 def local_copy(url: str) -> Path:
-    """A fresh copy of the run, the folder of replicas or the CSV file at a URL."""
-    top, inner = _split(url)
+    """The path of an up-to-date copy of the tracker's `dir`, the run or the CSV file at a URL."""
+    top, inner = fmt.split_url(url)
     download = _download_of(top)
     bucket, path = download.bucket, download.folder / inner
     bucket.check_reachable()
     download.refresh()
-    if (path.is_file() and inner) or fmt.holds_run(path) or fmt.replica_dirs(path):
+    if (path.is_file() and inner) or fmt.run_folders(path):
         return path
     with bucket.explaining("read"):
         if not bucket.fs.isfile(bucket.path(inner)):
@@ -308,17 +320,17 @@ def uploading_changes(path: str | os.PathLike[str]) -> Iterator[None]:
     if not is_url(path):
         yield
         return
-    download = _download_of(_split(str(path))[0])
+    download = _download_of(fmt.split_url(str(path))[0])
 
-    def marks() -> set[tuple[str, int, int]]:
+    def versions() -> set[tuple[str, int, int]]:
         found = {name: (download.folder / name).stat() for name in journal.own_files(download.folder)}
         return {(name, stat.st_mtime_ns, stat.st_size) for name, stat in found.items()}
 
-    before = marks()
+    before = versions()
     try:
         yield
     finally:
-        changed = sorted(name for name, _, _ in marks() - before)
+        changed = sorted(name for name, _, _ in versions() - before)
         if not download.files or download.patches:
             warn(
                 f"{download.bucket} is an unfinished run or a CSV file on its own, so nothing is written to it. "
@@ -328,4 +340,4 @@ def uploading_changes(path: str | os.PathLike[str]) -> Iterator[None]:
             with download.bucket.explaining("write to"):
                 for name in changed:
                     download.bucket.put(name, download.folder / name)
-        download.files = {}  # The copy is no longer what was read.
+        download.files = {}  # The copy has changed, so the next `refresh` must rebuild it.

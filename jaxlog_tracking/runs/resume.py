@@ -1,4 +1,12 @@
-"""Taking up a run folder: choosing it, finding where its run stands, and creating, replacing or rewinding it."""
+"""Getting a tracker's run folders ready before its first row.
+
+`FolderSetup` turns the tracker's arguments into a place on disk. Its `inspect` checks them against what is there, and
+its `take_up` then creates the folders, clears them for `overwrite=True`, or continues them for `resume=True`. Both
+report a `Progress`, which says where the existing rows end.
+
+To *rewind* a run is to move its rows after `start_step` into `backup/`. A run that restarts from a checkpoint makes
+those steps again, and would otherwise have them twice.
+"""
 
 import contextlib
 import copy
@@ -17,7 +25,7 @@ from pathlib import Path
 from typing import Self, TypeGuard
 
 from jaxlog_tracking.errors import JaxLogError, JaxLogTypeError, JaxLogValueError, RunExistsError, check_count
-from jaxlog_tracking.replicas import Replicas
+from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.rows import SPEED_KEY
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.config import Config, describe_changes, merge_config, snapshot_config
@@ -32,11 +40,11 @@ class Progress:
     """Where the rows of a run end.
 
     Attributes:
-        count: The greatest count of steps.
+        count: The greatest count of steps that has a row.
         label: The label that the run had at that count, if any.
-        last_step: The greatest step.
+        last_step: The greatest value in the `step` column, which holds labels if the run has them.
         lines: How many lines `metrics.csv` has below its header.
-        merged: Whether it has one line per step, in order.
+        merged: Whether that file has one line per step, in order.
     """
 
     count: int = 0
@@ -83,29 +91,31 @@ class FolderSetup:
         if resume and dir is None and not name:
             raise JaxLogValueError("resume=True needs to know which run to continue. Pass dir or name.")
         place = _choose_place(dir, name)
-        # That variable promises a run with no credentials and no connection, which must not touch the real one.
+        # JAXLOG_BACKEND=csv promises to need no credentials or connection, so the run at a URL is not touched.
         is_offline = os.environ.get("JAXLOG_BACKEND", "").strip() == "csv"
         self.url = place if isinstance(place, str) and not is_offline else None
         self.skipped_url = without_login(place) if isinstance(place, str) and is_offline else None
         self.dir = _local_copy_of(place, is_offline) if isinstance(place, str) else place
-        self._leaf = without_login(place).rpartition("/")[2] if isinstance(place, str) else place.name
+        self._default_name = without_login(place).rpartition("/")[2] if isinstance(place, str) else place.name
         self.start_step = None if start_step is None else check_count("start_step", start_step, 0)
         self.replicas = replicas
         self.name, self.project, self.resume, self.overwrite = name, project, resume, overwrite
-        self._folders = (
-            [fmt.replica_dir(self.dir, i) for i in range(replicas.size)] if replicas else [self.dir]
-        )
+        self._folders = self.folders_in(self.dir)
         self._configs, self._step_key = self.snapshot(config), step_key
 
+    def folders_in(self, dir: Path) -> list[Path]:
+        """The run folders that this tracker would write if its `dir` were the given one."""
+        return [fmt.replica_dir(dir, i) for i in range(self.replicas.size)] if self.replicas else [dir]
+
     def at(self, dir: Path) -> Self:
-        """The same arguments, for another folder."""
+        """A copy of this setup with another `dir`."""
         moved = copy.copy(self)
-        moved.dir, moved._folders = dir, [dir / folder.relative_to(self.dir) for folder in self._folders]
+        moved.dir, moved._folders = dir, self.folders_in(dir)
         return moved
 
     def inspect(self) -> list[Progress]:
-        """Where each run would go on. Raises if the folder cannot be taken up as asked."""
-        found = self._existing()
+        """Where each run would go on from. Raises if the arguments do not fit what is in the folder."""
+        found = fmt.run_folders(self.dir)
         if not found or self.overwrite:
             return [Progress()]
         if not self.resume:
@@ -119,7 +129,7 @@ class FolderSetup:
         # A kill while the folders were being made leaves too few of them, all without rows.
         half_made = set(found) < set(self._folders) and not any(run.lines for run in progress)
         if found != self._folders and not half_made:
-            had = None if self.dir in found else len(found)
+            had = NO_REPLICAS if self.dir in found else Replicas.of(len(found))
             raise JaxLogValueError(
                 f"The run in {self.dir} has replicas={had}, and cannot be resumed with "
                 f"replicas={self.replicas}. Pass replicas={had}, or start a new run."
@@ -127,14 +137,14 @@ class FolderSetup:
         return progress
 
     def take_up(self, notify: Callable[[str], None]) -> list[tuple[Path, fmt.Manifest, Progress]]:
-        """Create, replace or rewind the folders. The caller holds the lock."""
+        """Create, clear or rewind the folders, and return what each `RunFolder` needs. The caller holds the lock."""
         self.inspect()
-        if self.resume and self.start_step and not self._existing():
+        if self.resume and self.start_step and not fmt.run_folders(self.dir):
             notify(
                 f"There is no run to resume in {self.dir}, so a new one begins at step {self.start_step}. If the "
                 "earlier rows are elsewhere, pass that folder as dir."
             )
-        for folder in self._existing() if self.overwrite else ():
+        for folder in fmt.run_folders(self.dir) if self.overwrite else ():
             _remove_run(folder)
             if folder not in (self.dir, *self._folders) and not any(folder.iterdir()):
                 folder.rmdir()
@@ -151,6 +161,10 @@ class FolderSetup:
     def _take_up_one(
         self, index: int, start: dict[str, object], changes: list[str], notify: Callable[[str], None]
     ) -> tuple[Path, fmt.Manifest, Progress]:
+        """Get one folder ready, and record this start in its `run.json`.
+
+        `start` describes this process. If the config differs from the stored one, a description is added to `changes`.
+        """
         folder, config = self._folders[index], self._configs[index]
         folder.mkdir(exist_ok=True)
         if is_resumed := fmt.holds_run(folder):
@@ -181,17 +195,14 @@ class FolderSetup:
         return folder, manifest, progress
 
     def _new_manifest(self, index: int) -> fmt.Manifest:
-        name = self.name or self._leaf
+        name = self.name or self._default_name
         manifest = fmt.Manifest(name=name, project=self.project, config=self._configs[index] or {})
         if self.replicas:
             manifest.name, manifest.group, manifest.replica = f"{name}-{index}", name, index
         return manifest
 
-    def _existing(self) -> list[Path]:
-        return [self.dir] * fmt.holds_run(self.dir) + fmt.replica_dirs(self.dir)
-
     def snapshot(self, config: object) -> list[Config | None]:
-        """Each replica's config, from one for all or a list of them."""
+        """A JSON copy of the config for each run folder. With replicas, `config` may be a list with one for each."""
         if not self.replicas or type(config) not in (list, tuple):
             return [None if config is None else snapshot_config(config)] * len(self._folders)
         assert isinstance(config, list | tuple)
@@ -208,7 +219,7 @@ def is_url(path: object) -> TypeGuard[str]:
 
 
 def _choose_place(dir: str | os.PathLike[str] | None, name: str | None) -> Path | str:
-    """A URL, or an absolute path, so that a later change of the working directory does not matter."""
+    """Where the run goes: a URL, or a path that is absolute, so that a later `chdir` does not move it."""
     if dir is not None:
         dir = os.fspath(dir) if isinstance(dir, os.PathLike) else dir
         if is_url(dir) and not dir.rpartition("://")[2].strip("/"):
@@ -220,9 +231,14 @@ def _choose_place(dir: str | os.PathLike[str] | None, name: str | None) -> Path 
 
 
 def _local_copy_of(url: str, is_offline: bool) -> Path:
-    """The same folder for the same URL, so that a restart on this machine finds rows that were not uploaded."""
-    root, shown = os.environ.get("JAXLOG_DIR"), without_login(url)
-    leaf = f"{folder_name(shown.rpartition('/')[2])}-{hashlib.sha256(fmt.encode(shown)).hexdigest()[:8]}"
+    """The local folder in which a run at a URL is written before it is uploaded.
+
+    The same URL gives the same folder, so that a restart on this machine finds rows that were not uploaded.
+    """
+    root, safe_url = os.environ.get("JAXLOG_DIR"), without_login(url)
+    leaf = (
+        f"{folder_name(safe_url.rpartition('/')[2])}-{hashlib.sha256(fmt.encode(safe_url)).hexdigest()[:8]}"
+    )
     return _local_path(root if root and not is_url(root) else "runs", "JAXLOG_DIR") / (
         leaf + "-offline" * is_offline
     )
@@ -241,7 +257,7 @@ def _local_path(path: str | os.PathLike[str], what: str) -> Path:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str):
         raise JaxLogTypeError(f"{what} takes a str or a Path, and got {path!r}.")
-    # Path("gs://a") has one slash left; a drive's name has one letter.
+    # Path("gs://a") keeps only one slash. The scheme needs two letters here, so that a drive such as C:/ passes.
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
         raise JaxLogValueError(
             f"{what} is {without_login(text)!r}, which is a URL that has lost a slash. Pass a str, not a Path."
@@ -252,25 +268,29 @@ def _local_path(path: str | os.PathLike[str], what: str) -> Path:
 
 
 def _find_progress(folder: Path, start_step: int | None) -> Progress:
-    """Where the run would stand after a rewind. Changes nothing."""
+    """Where the run's rows would end after a rewind to `start_step`. Nothing is changed."""
     progress = Progress()
     paths = [path for name in (fmt.UNMERGED_FILE, fmt.METRICS_FILE) if _has_contents(path := folder / name)]
     if not paths:
         return progress
-    noted = dict(fmt.json_lines(folder / fmt.LABELS_FILE))
+    saved_labels = dict(fmt.json_lines(folder / fmt.LABELS_FILE))
     latest = (-math.inf, False, -math.inf)
     with fmt.open_metrics(paths[0]) as metrics:
         speed = metrics.keys.index(SPEED_KEY) + 2 if SPEED_KEY in metrics.keys else None
         for line in metrics.lines():
-            step, count = metrics.step(line), metrics.position(line)
+            step, count = metrics.step(line), metrics.count(line)
             if start_step is None or count <= start_step:
                 progress.add_step(step)
-                # The first release noted no labels. There, a line with a speed is a window's, and not a write's.
+                # The label comes from the last window's line, not from a `write` with a step of its own. Format 1 has
+                # no `labels.jsonl` to say which that is, but only a window's line has a speed.
                 rank = count, speed is not None and bool(line.split(b",", speed + 1)[speed].strip()), step
                 if rank >= latest:
                     latest = rank
-                    progress.count, progress.label = count, None if metrics.count(line) is None else step
-    progress.label = noted.get(progress.count, progress.label)
+                    progress.count, progress.label = (
+                        count,
+                        None if metrics.stored_count(line) is None else step,
+                    )
+    progress.label = saved_labels.get(progress.count, progress.label)
     return progress
 
 
@@ -279,7 +299,7 @@ def _has_contents(path: Path) -> bool:
 
 
 def _rewind(folder: Path, start_step: int | None, *, killed: bool) -> None:
-    """Cut off torn lines, and move the rows after the count `start_step` to a new backup."""
+    """Repair what a kill left behind, and move the rows after the count `start_step`, if given, to a new backup."""
     _remove_drafts(folder)
     (folder / fmt.SUMMARY_FILE).unlink(missing_ok=True)
     if (folder / fmt.UNMERGED_FILE).exists():
@@ -297,8 +317,8 @@ def _rewind(folder: Path, start_step: int | None, *, killed: bool) -> None:
         rewind_incidents(folder, start_step, backups / f"{stem}-incidents.jsonl")
         _rewind_media(folder, start_step, backups / f"{stem}.jsonl")
         _rewind_metrics(folder / fmt.METRICS_FILE, start_step, backups / f"{stem}.csv")
-        if noted := fmt.json_lines(folder / fmt.LABELS_FILE):
-            kept = (fmt.json_line([count, label]) for count, label in noted if count <= start_step)
+        if saved_labels := fmt.json_lines(folder / fmt.LABELS_FILE):
+            kept = (fmt.json_line([count, label]) for count, label in saved_labels if count <= start_step)
             fmt.write_whole(folder / fmt.LABELS_FILE, b"".join(kept))
 
 
@@ -328,13 +348,14 @@ def _remove_run(folder: Path) -> None:
 
 
 def _remove_drafts(folder: Path) -> None:
-    """A kill leaves behind the file that was about to replace another."""
+    """Remove the temporary files that a kill during `format.replacing` left behind."""
     for name in (*_APPENDED_FILES, fmt.MANIFEST_FILE):
         for draft in folder.glob(f".*{name}*.tmp"):
             draft.unlink()
 
 
 def _end_last_line(path: Path, killed: bool) -> None:
+    """Make the file end with a line break. In a killed run, a line without one is torn, and is cut off."""
     if not path.exists():
         return
     with open(path, "rb") as file:
@@ -347,12 +368,12 @@ def _end_last_line(path: Path, killed: bool) -> None:
 
 def _rewind_metrics(path: Path, start_step: int, backup: Path) -> None:
     with fmt.open_metrics(path) as metrics:
-        if all(metrics.position(line) <= start_step for line in metrics.lines()):
+        if all(metrics.count(line) <= start_step for line in metrics.lines()):
             return
-        # A column that only abandoned rows filled goes with them.
+        # Drop the columns that have values only in the rows that are taken back.
         unused = set(range(2, len(metrics.keys) + 2))
         for line in metrics.lines():
-            if unused and metrics.position(line) <= start_step:
+            if unused and metrics.count(line) <= start_step:
                 cells = fmt.split_line(line)
                 unused = {column for column in unused if not cells[column]}
     backup.parent.mkdir(exist_ok=True)
@@ -368,7 +389,7 @@ def _rewind_media(folder: Path, start_step: int, backup: Path) -> None:
 
     if any(is_abandoned(line) for _, line in fmt.media_lines(folder)):
         backup.parent.mkdir(exist_ok=True)
-        # The inner file is in place first, so a kill in between loses nothing.
+        # The backup is put in place first, so a kill in between loses nothing.
         with fmt.replacing(folder / fmt.MEDIA_FILE) as kept, fmt.replacing(backup) as abandoned:
             for _, line in fmt.media_lines(folder):
                 (abandoned if is_abandoned(line) else kept).write(line)

@@ -1,4 +1,9 @@
-"""Finding the runs below folders, globs and URLs, and reading each without letting one stop the rest."""
+"""Finding and reading all the runs below folders, globs and URLs.
+
+`read_all` turns each argument into places with `_search`, and reads each with the caller's function. A run that cannot
+be read is a warning, and does not stop the rest. Disks and buckets share one `_walk`, and differ only in how they list
+a folder. `run_names` then gives the runs names that tell them apart.
+"""
 
 import glob
 import os
@@ -24,7 +29,6 @@ from jaxlog_tracking.runs.resume import is_url
 
 _RUN_FILES = {fmt.MANIFEST_FILE, fmt.METRICS_FILE, fmt.MEDIA_FILE}
 _RUN_FOLDERS = {fmt.MEDIA_DIR, fmt.BACKUP_DIR, fmt.TENSORBOARD_DIR, fmt.WANDB_DIR}
-_REPLICA = re.compile("replica_[0-9]+")
 _NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)")
 
 T = TypeVar("T")
@@ -34,14 +38,19 @@ _Listing: TypeAlias = tuple[bool, list[str]]
 
 @dataclass(frozen=True)
 class Found(Generic[T]):
-    """A run, or the replicas of one, as they were read. `place` is the path or URL, without credentials."""
+    """What was read at one place.
+
+    Attributes:
+        place: The path or URL, without credentials.
+        replicas: The result for each replica, or the only result of a run that has none.
+    """
 
     place: str
     replicas: list[T]
 
 
 def read_all(paths: Sequence[str | os.PathLike[str]], read: Callable[[Path], T]) -> list[Found[T]]:
-    """`read` each run below the paths, once. One that cannot be read is a warning, unless none can."""
+    """Call `read` once on each run below the paths. A run that fails gives a warning, or an error if all do."""
     if not paths:
         raise JaxLogValueError("Name at least one folder, glob or URL, as in read_runs('runs').")
     errors: list[JaxLogError] = []
@@ -63,9 +72,10 @@ def read_all(paths: Sequence[str | os.PathLike[str]], read: Callable[[Path], T])
         return attempt(lambda: [read(path)] if _is_new(path, seen) else [], path)
 
     def read_replicas(place: str) -> Found[T]:
-        shown = without_login(place) if is_url(place) else place
+        safe_place = without_login(place) if is_url(place) else place
         return Found(
-            shown, attempt(lambda: [run for path in run_paths(place) for run in read_new(path)], shown)
+            safe_place,
+            attempt(lambda: [run for path in run_paths(place) for run in read_new(path)], safe_place),
         )
 
     places = [place for path in paths for place in _search(path, errors.append)]
@@ -78,7 +88,7 @@ def read_all(paths: Sequence[str | os.PathLike[str]], read: Callable[[Path], T])
 
 
 def _is_new(path: str | Path, seen: set[object]) -> bool:
-    """A link such as `latest`, or a second glob, may lead to the same place again."""
+    """Add the path to `seen`, and say whether it is new. A link or a second glob may lead to one place twice."""
     stat, before = os.stat(path), len(seen)
     seen.add((stat.st_dev, stat.st_ino) if stat.st_ino else os.path.realpath(path))
     return len(seen) > before
@@ -91,8 +101,8 @@ def _search(path: str | os.PathLike[str], fail: Callable[[JaxLogError], None]) -
         raise JaxLogTypeError(f"Expected a folder, a glob or a URL, and got {path!r:.80}.{hint}")
     places = _search_bucket(path) if is_url(path) else _search_disk(os.path.expanduser(path), fail)
     if not places:
-        shown = without_login(path) if is_url(path) else path
-        fail(RunNotFoundError(f"There is no run in or below {shown}."))
+        safe_place = without_login(path) if is_url(path) else path
+        fail(RunNotFoundError(f"There is no run in or below {safe_place}."))
     return places
 
 
@@ -110,11 +120,11 @@ def _search_disk(path: str, fail: Callable[[JaxLogError], None]) -> list[str]:
 
     if os.path.exists(path) and not os.path.isdir(path):
         return [path]
-    matches = [path] if os.path.exists(path) else _in_order(glob.glob(path, recursive=True))
+    matches = [path] if os.path.exists(path) else _natural_order(glob.glob(path, recursive=True))
     if not matches:
         raise RunNotFoundError(f"There is no run at {path}: no such file or folder.")
     folders = [os.path.normpath(match) for match in matches if os.path.isdir(match)]
-    return _among(matches, [place for folder in folders for place in _walk(folder, listing)])
+    return _with_csv_files(matches, [place for folder in folders for place in _walk(folder, listing)])
 
 
 def _search_bucket(url: str) -> list[str]:
@@ -133,33 +143,34 @@ def _search_bucket(url: str) -> list[str]:
         matches = [""]
         if not bucket.entries(""):
             if not (pattern := re.fullmatch(r"(.*://.+?)/([^/]*[*?[].*)", bucket.url, re.DOTALL)):
-                return [url]  # A live replica has no folder of its own.
-            matches = _in_order((bucket := Bucket(pattern[1])).glob(pattern[2]))
-        places = _among(matches, [place for match in matches for place in _walk(match, listing)])
+                return [url]  # It may be a live replica, which exists only in its parent's patches.
+            matches = _natural_order((bucket := Bucket(pattern[1])).glob(pattern[2]))
+        places = _with_csv_files(matches, [place for match in matches for place in _walk(match, listing)])
     return [f"{bucket.url}/{place.lstrip('/')}".rstrip("/") for place in places]
 
 
 def _listing(entries: dict[str, bool]) -> _Listing:
-    """`entries` says of each name whether it is a folder."""
+    """The listing of a folder, from a dict that says of each name in it whether that is a folder."""
     folders = [name for name, is_folder in entries.items() if is_folder and not name.startswith(".")]
-    others = [name for name in folders if not _REPLICA.fullmatch(name)]
+    others = [name for name in folders if not fmt.REPLICA_DIR.fullmatch(name)]
     return len(others) < len(folders) or not _RUN_FILES.isdisjoint(entries), others
 
 
 def _walk(folder: str, listing: Callable[[str], _Listing], is_in_run: bool = False) -> Iterator[str]:
+    """The runs, and the folders of replicas, in and below `folder`."""
     is_run, folders = listing(folder)
     if is_run:
         yield folder
-    # Any other folder in a run is likely to be a large tree of checkpoints.
+    # Inside a run, look only one level down for further runs: the rest is likely to be a large tree of checkpoints.
     if is_run or not is_in_run:
-        for name in _in_order(set(folders) - _RUN_FOLDERS if is_run else folders):
+        for name in _natural_order(set(folders) - _RUN_FOLDERS if is_run else folders):
             yield from _walk(f"{folder.rstrip('/')}/{name}", listing, is_run)
 
 
-def _in_order(names: Iterable[str]) -> list[str]:
-    """With the numbers in them by size.
+def _natural_order(names: Iterable[str]) -> list[str]:
+    """The names sorted, with the numbers in them compared by value.
 
-    >>> _in_order(["lr0.01-s10", "lr0.003", "lr0.01-s9", "lr1e-4"])
+    >>> _natural_order(["lr0.01-s10", "lr0.003", "lr0.01-s9", "lr1e-4"])
     ['lr1e-4', 'lr0.003', 'lr0.01-s9', 'lr0.01-s10']
     """
 
@@ -169,7 +180,7 @@ def _in_order(names: Iterable[str]) -> list[str]:
     return sorted(sorted(names), key=parts)
 
 
-def _among(matches: Sequence[str], folders: list[str]) -> list[str]:
+def _with_csv_files(matches: Sequence[str], folders: list[str]) -> list[str]:
     """The folders, and the CSV files that a glob has matched outside them."""
     inside = tuple(f"{folder}/" for folder in folders)
     files = [match for match in matches if match.lower().endswith((".csv", ".tsv")) and match not in folders]
@@ -189,11 +200,13 @@ def distinct_names(names: Sequence[str], places: Sequence[str]) -> list[str]:
 
 
 def run_names(found: Sequence[Found[T]], name_and_path: Callable[[T], tuple[str, Path]]) -> list[str]:
-    """A name of its own for each run and replica."""
+    """A distinct name for each run and replica, in order."""
     names, places = [], []
     for each in found:
         for name, path in map(name_and_path, each.replicas):
-            is_inside = _REPLICA.fullmatch(path.name) and not each.place.rstrip("/").endswith(path.name)
+            is_inside = fmt.REPLICA_DIR.fullmatch(path.name) and not each.place.rstrip("/").endswith(
+                path.name
+            )
             names.append(name or path.name)
             places.append(f"{each.place}/{path.name}" if is_inside else each.place)
     return distinct_names(names, places)

@@ -1,7 +1,10 @@
-"""Each key's last, least, greatest and mean value, and the file that saves parsing a table for them.
+"""A run's summary: each key's last, least, greatest and mean value.
 
-The file starts with a hash of `metrics.csv` and of the rest of itself. Sizes and times would not do: an edit may
-keep the first, and a copy changes the second.
+`summarise` computes it. The writer stores it with `write_summary` when a large run ends, so that a listing of many
+runs can call `read_summary` and need not parse each `metrics.csv`.
+
+The stored file starts with a hash of `metrics.csv` and of the rest of itself, which shows whether it is still valid. A
+size and a time would not do: an edit may keep the size, and a copy changes the time.
 """
 
 import math
@@ -13,7 +16,7 @@ import orjson
 import xxhash
 from numpy.typing import NDArray
 
-from jaxlog_tracking.errors import JaxLogValueError
+from jaxlog_tracking.errors import JaxLogValueError, listed
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.columns import Columns, by_step, read_own
 
@@ -23,9 +26,13 @@ _BLOCK_BYTES = 1 << 17
 
 @dataclass(frozen=True)
 class RunSummary:
-    """`values` has a row for each of `STATS`, and a column for each key that has a value.
+    """The summary of one run.
 
-    The least and the greatest pass over NaN, and the mean does not. `step` is the last step, if there is any.
+    Attributes:
+        step: The last step, or `None` if there are no rows.
+        keys: The keys that have at least one value.
+        values: A row for each of `STATS`, and a column for each key. The least and the greatest value ignore NaN, and
+            the mean does not.
     """
 
     step: int | None
@@ -38,7 +45,7 @@ class RunSummary:
 
 def check_stat(stat: str) -> str:
     if stat not in STATS:
-        raise JaxLogValueError(f"stat takes one of {', '.join(map(repr, STATS))}, and got {stat!r}.")
+        raise JaxLogValueError(f"stat takes one of {listed(STATS)}, and got {stat!r}.")
     return stat
 
 
@@ -46,20 +53,20 @@ def summarise(columns: Columns) -> RunSummary:
     values, present = columns.values, columns.present
     if not len(values):
         return RunSummary(None, [], np.empty((len(STATS), 0)))
-    counts = present.sum(axis=0)
-    logged = {key: at for key, at in columns.positions.items() if counts[at] and key != "wall_time"}
+    filled = present.sum(axis=0)
+    logged = {key: at for key, at in columns.positions.items() if filled[at] and key != "wall_time"}
     with np.errstate(all="ignore"):
         stats = [
             values[len(values) - 1 - present[::-1].argmax(axis=0), np.arange(values.shape[1])],
             np.fmin.reduce(values, axis=0, where=present, initial=np.nan),
             np.fmax.reduce(values, axis=0, where=present, initial=np.nan),
-            values.sum(axis=0, where=present) / counts,
+            values.sum(axis=0, where=present) / filled,
         ]
     return RunSummary(int(columns.steps[-1]), list(logged), np.array(stats)[:, list(logged.values())])
 
 
 def write_summary(folder: Path) -> None:
-    """The caller holds the folder's lock, and has finished its table."""
+    """Store the folder's summary. The caller holds the lock, and will not change `metrics.csv` again."""
     lines, unended = read_own(folder / fmt.METRICS_FILE) or (None, None)
     if lines is None or unended:
         return
@@ -74,7 +81,7 @@ def write_summary(folder: Path) -> None:
 
 
 def read_summary(folder: Path) -> RunSummary | None:
-    """The stored summary, or `None` unless it is that of the table as it is now."""
+    """The stored summary, or `None` if there is none or `metrics.csv` has changed since it was written."""
     try:
         text = (folder / fmt.SUMMARY_FILE).read_bytes()
         first, _, rest = text.partition(b"\n")
@@ -87,6 +94,7 @@ def read_summary(folder: Path) -> RunSummary | None:
 
 
 def _first_line(folder: Path, rest: bytes) -> bytes:
+    """The summary file's first line, with the hash of `metrics.csv` and of the `rest` of the file."""
     digest, block = xxhash.xxh3_128(), memoryview(bytearray(_BLOCK_BYTES))
     with open(folder / fmt.METRICS_FILE, "rb", buffering=0) as table:
         while size := table.readinto(block):

@@ -1,8 +1,10 @@
 """Reading a CSV file of metrics that another logger, a spreadsheet or an editor saved.
 
-The file is decoded, its header is found, and its lines become numbers a chunk at a time. The first number that
-can be read in only one way, such as `0,5` or `1,234.5`, settles the decimal mark. If none does, `1,234` is
-refused rather than guessed.
+`read` decodes the file, finds its `_Header`, and has a `_CellParser` turn its lines into numbers, a `_Chunk` at a
+time. A chunk of plain numbers takes the fast path in `columns.py`, and any other is parsed cell by cell.
+
+The decimal mark may be a point or a comma. The first number that can be read in only one way, such as `0,5` or
+`1,234.5`, settles the file's `_Notation`. If none does, `1,234` is refused rather than guessed.
 """
 
 import csv
@@ -16,17 +18,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxlog_tracking.errors import JaxLogValueError, suggest
+from jaxlog_tracking.errors import JaxLogValueError, listed, suggest
 from jaxlog_tracking.rows import COUNT_KEY
 from jaxlog_tracking.runs.columns import (
     EMPTY,
     Cells,
     Columns,
+    KeepUnended,
     Lines,
     are_whole,
     has_whole_steps,
@@ -42,7 +44,7 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
     b"\x1f\x8b": "compressed. Unpack it first",
 }
-# In order of preference. The library's own favourite takes one small UTF-8 table in ten for Windows-1252.
+# In order of preference. Left to choose, charset_normalizer takes one small UTF-8 table in ten for Windows-1252.
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be"]
 
 _MAX_TITLE_LINES = 100
@@ -65,18 +67,18 @@ _LOOKALIKES = str.maketrans(
     "\N{MINUS SIGN}\N{EN DASH}\N{RIGHT SINGLE QUOTATION MARK}\N{FULLWIDTH FULL STOP}", "--'."
 )
 
-KeepUnended: TypeAlias = Callable[[int, bool], bool]
+
+def accepts(path: Path) -> bool:
+    """Any file may be a CSV file, whatever its name. `read` explains what is wrong with one that is not."""
+    return True
 
 
-def read_foreign(
+def read(
     path: Path, step_names: Sequence[str], keep_unended: KeepUnended, notify: Callable[[str], None]
 ) -> Lines:
-    """The file's numbers. The steps are in the first of `step_names` that it has, or else in a usual column.
-
-    `keep_unended(line, has_all_cells)` decides on a last line that has no line break.
-    """
+    """The file's numbers. The steps are in the first of `step_names` that it has, or else in a usual column."""
     try:
-        return _read(path, _decoded(path), step_names, keep_unended, notify)
+        return _read_text(path, _decoded(path), step_names, keep_unended, notify)
     except _LineError as error:
         raise JaxLogValueError(f"{path}, {error}") from None
 
@@ -96,7 +98,7 @@ def _decoded(path: Path) -> str:
     return str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
 
 
-def _read(
+def _read_text(
     path: Path,
     original: str,
     step_names: Sequence[str],
@@ -129,13 +131,13 @@ def _read(
         parser = _CellParser(header, _notation_by_column(body(), header))
         values, present = stack_cells(path, map(parser.parse, body()), len(header.cells))
     has_numbers = np.asarray(present.any(axis=0))
-    positions = _key_positions(header, _exact_cells(original, header), has_numbers, parser, notify)
+    positions = _key_columns(header, _exact_cells(original, header), has_numbers, parser, notify)
     steps = values[:, header.step].astype(np.int64)
     return Lines(Columns(steps, positions, values, present, header.cells[header.step].strip()), line_of)
 
 
 class _LineError(Exception):
-    """What is wrong with one line. `read_foreign` adds the file's name."""
+    """What is wrong with one line. `read` adds the file's name."""
 
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(f"line {line}: {cause}")
@@ -211,7 +213,10 @@ def _is_filler(cells: list[str]) -> bool:
 
 
 def _find_header(chunk: _Chunk, step_names: Sequence[str]) -> _Header:
-    """The first line that names a step column and stands above a number, so that a title is passed over."""
+    """The first line that names a step column and has a number below it. Titles above it are skipped.
+
+    Each delimiter is tried, and the one that finds the best such line is the file's.
+    """
     candidates = []
     for delimiter in _DELIMITERS:
         lines = _first_lines(chunk, delimiter)
@@ -229,7 +234,7 @@ def _find_header(chunk: _Chunk, step_names: Sequence[str]) -> _Header:
 
 
 def _no_step_column(chunk: _Chunk, step_names: Sequence[str]) -> str:
-    """The error's text, which offers the columns that count up in the first lines."""
+    """The message for a file without a step column. It suggests the columns that rise in whole numbers."""
     tables = []
     for delimiter in _DELIMITERS:
         lines = [cells for _, cells in _first_lines(chunk, delimiter)]
@@ -243,7 +248,11 @@ def _no_step_column(chunk: _Chunk, step_names: Sequence[str]) -> str:
     wanted = " or ".join(map(repr, step_names)) or "'step' (or 'epoch')"
     hint = suggest(step_names[0], (name.strip() for name, *_ in table)) if step_names else ""
     first = chunk.text.lstrip()[:60].partition("\n")[0]
-    offer = f"Candidates: {_listed(counters)}." if counters else "No column counts up in whole numbers."
+    offer = (
+        f"Candidates: {listed(counters, _MOST_NAMES, _quoted)}."
+        if counters
+        else "No column counts up in whole numbers."
+    )
     return (
         f"found no header with a {wanted} column.{hint} The file starts with {first!r}. "
         f"Name the step column with --step NAME, or read_run(path, step=NAME). {offer}"
@@ -251,14 +260,13 @@ def _no_step_column(chunk: _Chunk, step_names: Sequence[str]) -> str:
 
 
 def _counts_up(name: str, cells: list[str]) -> bool:
-    numbers = [_number(_tidy(cell), ".") for cell in cells if cell != name]
+    numbers = [_number(_normalise(cell), ".") for cell in cells if cell != name]
     whole = [number for number in numbers if number is not None and number.is_integer()]
     return len(whole) == len(numbers) and (len(whole) == 1 or any(number > whole[0] for number in whole))
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(repr(name[:80]) for name in names[:_MOST_NAMES]) + more
+def _quoted(name: str) -> str:
+    return repr(name[:80])
 
 
 def _first_lines(chunk: _Chunk, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -284,6 +292,7 @@ def _step_column(cells: list[str], step_names: Sequence[str]) -> int | None:
 
 
 def _is_kept(chunk: _Chunk, header: _Header, keep_unended: KeepUnended) -> bool:
+    """Whether to read the file's last line, `chunk`, which has no line break."""
     lines = (cells for _, cells in chunk.split(header.delimiter) if not _is_filler(cells))
     return any(keep_unended(chunk.first_line, len(cells) >= len(header.cells)) for cells in lines)
 
@@ -297,6 +306,7 @@ def _exact_cells(original: str, header: _Header) -> list[str]:
 
 
 def _grammar(mark: str, other: str) -> re.Pattern[str]:
+    """The pattern of a number whose decimal mark is `mark`, and whose digits may be grouped by `other`."""
     thousands = rf"[1-9]\d{{0,2}}(?P<gap>[{other} '])\d{{3}}(?:(?P=gap)\d{{3}})*"
     lakhs = rf"[1-9]\d?(?:[{other}]\d\d)+[{other}]\d{{3}}"
     return re.compile(
@@ -317,7 +327,8 @@ class _OtherMarkError(ValueError):
     """The cell is a number only with the other decimal mark."""
 
 
-def _tidy(cell: str) -> str:
+def _normalise(cell: str) -> str:
+    """The cell in plain characters, with a minus in front for an accountant's `(1)` or `1-`."""
     if not cell.isascii():
         # Not NFKC, which would turn 10³ into 103.
         cell = "".join(" " if c.isspace() else str(unicodedata.decimal(c, c)) for c in cell)
@@ -338,9 +349,9 @@ def _number(text: str, mark: str) -> float | None:
     return float(f"{sign}0{digits}.{fraction}e{int(exponent or 0) - 2 * bool(percent)}")
 
 
-def _mark_shown_by(cell: str) -> str | None:
+def _mark_implied_by(cell: str) -> str | None:
     """The decimal mark, if only one of the two makes a number of this cell."""
-    text = _tidy(cell)
+    text = _normalise(cell)
     marks = [mark for mark, grammar in _GRAMMARS.items() if grammar.fullmatch(text)]
     return marks[0] if len(marks) == 1 else None
 
@@ -361,12 +372,12 @@ class _Notation:
 
     @property
     def plain_mark(self) -> str | None:
-        """The mark that is known to be a decimal mark wherever it stands."""
+        """The decimal mark that the fast path may assume, or `None` if each cell has to be checked."""
         return self.mark or ("." if self.point_by_default else None)
 
     def parse(self, cell: str) -> float:
         """Raises `_NotANumberError` for text, and `ValueError` for a number whose meaning is in doubt."""
-        text = _tidy(cell)
+        text = _normalise(cell)
         value = _number(text, self.mark or ".")
         if value is None:
             return self._parse_other(cell, text)
@@ -383,24 +394,24 @@ class _Notation:
             return math.nan
         if _INFINITY.fullmatch(text):
             return -math.inf if text.startswith("-") else math.inf
-        if self.mark and (mark := _mark_shown_by(cell)):
+        if self.mark and (mark := _mark_implied_by(cell)):
             raise _OtherMarkError(
                 f"{cell!r} implies a decimal {_MARK_NAMES[mark]}, but line {self.line} implies a decimal "
                 f"{_MARK_NAMES[self.mark]}. Use one of them throughout."
             )
-        shown = cell if len(cell) <= 40 else cell[:40] + "..."
-        raise _NotANumberError(f"{shown!r} is not a number. Correct the cell or empty it.")
+        excerpt = cell if len(cell) <= 40 else cell[:40] + "..."
+        raise _NotANumberError(f"{excerpt!r} is not a number. Correct the cell or empty it.")
 
 
 def _shared_notation(chunks: Iterable[_Chunk], header: _Header) -> list[_Notation]:
-    """The same for every column. Reads only as far as the first number that shows the decimal mark."""
+    """One notation for all columns, from the first number in the file that shows the decimal mark."""
     # Spreadsheets separate with semicolons or tabs where the point groups thousands.
     unknown = _Notation(None, point_by_default=header.delimiter not in ";\t")
     return [next((notation for _, notation in _evidence(chunks, header)), unknown)] * len(header.cells)
 
 
 def _notation_by_column(chunks: Iterable[_Chunk], header: _Header) -> list[_Notation]:
-    """For a file with both marks, as when a spreadsheet took some of its columns for text."""
+    """A notation for each column. A file has both marks when a spreadsheet took some of its columns for text."""
     found: dict[int, _Notation] = {}
     for column, notation in _evidence(chunks, header):
         found.setdefault(column, notation)
@@ -414,7 +425,7 @@ def _evidence(chunks: Iterable[_Chunk], header: _Header) -> Iterator[tuple[int, 
         if any(sign in chunk.text for sign in signs):
             for line, cells in chunk.split(header.delimiter):
                 for column, cell in enumerate(cells):
-                    if ("." in cell or "," in cell) and (mark := _mark_shown_by(cell)):
+                    if ("." in cell or "," in cell) and (mark := _mark_implied_by(cell)):
                         yield column, _Notation(mark, line)
 
 
@@ -478,26 +489,26 @@ class _CellParser:
             self.first_text.setdefault(column, error)
             return None
 
-    def _width_problem(self, count: int) -> str:
-        problem = f"the header on line {self._header.line} has {self._width} cells, and this has {count}. "
-        if count > self._width and self._header.delimiter == ",":
+    def _width_problem(self, width: int) -> str:
+        problem = f"the header on line {self._header.line} has {self._width} cells, and this has {width}. "
+        if width > self._width and self._header.delimiter == ",":
             return problem + "Numbers with commas in them need quotes, or semicolons between the cells."
         return problem + "Correct or remove the row."
 
 
-def _key_positions(
+def _key_columns(
     header: _Header,
     cells: list[str],
     has_numbers: NDArray[np.bool_],
     parser: _CellParser,
     notify: Callable[[str], None],
 ) -> dict[str, int]:
-    """Each key's column. Columns without a name, or without any number, are left out."""
+    """The index of each key's column. Columns without a name, or with only text, are left out."""
     names = [unescape_key(cell if unescape_key(cell) != cell else cell.strip()) for cell in cells]
     if (step_name := names[header.step]) != "step":
         if names.count(step_name) > 1:
             raise _LineError(header.line, f"two columns are named {step_name!r}. Rename or remove one.")
-        # The tracker keeps its count under the same key when another number labels its rows.
+        # Another column holds the steps, so one named `step` gets the key under which a labelled run has its count.
         names = [COUNT_KEY if name == "step" else name for name in names]
     names[header.step] = "step"
     if "wall_time" not in names:
@@ -519,6 +530,7 @@ def _key_positions(
         raise next(iter(parser.first_text.values()))
     if parser.first_text:
         first, *others = parser.first_text
-        likewise = f" The same goes for {_listed([names[index] for index in others])}." if others else ""
+        other_names = listed((names[index] for index in others), _MOST_NAMES, _quoted)
+        likewise = f" The same goes for {other_names}." if others else ""
         notify(f"{parser.first_text[first]} As the column has no numbers at all, it is left out.{likewise}")
     return columns
