@@ -26,9 +26,10 @@ from rich.text import Text
 from jaxlog_tracking.backends.base import Backend, RunInfo
 from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.media import Media
+from jaxlog_tracking.plain_text import printable, shortened
 from jaxlog_tracking.rows import COUNT_KEY, SPEED_KEY, Row, as_globs, matches
 from jaxlog_tracking.runs.incidents import Incident, describe
-from jaxlog_tracking.views.terminal import number, printable, shortened, sparkline
+from jaxlog_tracking.views.terminal import number, sparkline
 
 _TREND_ROWS = 24
 _MOST_KEYS = 20

@@ -16,6 +16,7 @@ Reading:
 
 - `reader` has `read_run`. It parses the tracker's own files with `columns`, and other programs' with `sources`.
 - `search` finds the runs below a folder, a glob or a URL, and `notebook` shows them as HTML tables.
+- `first_release` keeps the classes that the first release's pickles of a `Run` name.
 
 Runs at a URL, which are always written and read through a local copy:
 
