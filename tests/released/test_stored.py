@@ -14,6 +14,7 @@ import pytest
 from integrations.tensorboard_readers import scalars
 from jaxlog_tracking import JaxLogTracker, named_logs, read_run, stateful
 from jaxlog_tracking.cli import main
+from jaxlog_tracking.testing import assert_runs_close
 from tests.released.stored import GRADS, PARAMS, Sink, X, media, optimizer, state_of_version_2, train_state
 from tests.tracker.helpers import row_of, table
 
@@ -77,6 +78,29 @@ def test_pickled_cells_rows_and_errors():
     assert (found["rate"].value, found["rate"].reduce, found["rate"].weight) == (4.0, "max", 2.0)
     assert (found["row"].step, found["row"].values) == (5, media())
     assert (str(found["error"]), found["error"].key, found["error"].step) == ("bad", "loss", 3)
+
+
+def test_a_pickled_run_has_every_attribute_and_method_of_today():
+    shutil.copytree(FOLDER / "resumed", "resumed")
+    folder, file = pickle.loads((FOLDER / "runs.pickle").read_bytes())
+    for run in (folder, pickle.loads(pickle.dumps(folder))):
+        assert vars(run).keys() - {"incidents"} == vars(read_run("resumed")).keys()
+        assert (run.name, run.status, run.config) == ("resumed", "finished", {"lr": 0.2})
+        assert (run.path, run.keys, run.origin, run.incidents) == (
+            Path("resumed"),
+            ["loss", "tokens"],
+            {},
+            [],
+        )
+        np.testing.assert_allclose(run.series("loss"), [[2, 4, 6], [0.15, 0.7, 1.1]])
+        assert run.histograms("spread") == [(6, media()["spread"])]
+        assert {key: dict(run.media(key))[6] for key in media()} == media()
+        assert run.to_pandas().equals(read_run("resumed").to_pandas())
+        assert repr(run) == "<Run 'resumed': 3 rows, 2 keys>"
+        assert "resumed: finished, step 6" in run._repr_html_()
+        assert_runs_close(run, "resumed")
+    assert (file.name, file.status, file.incidents) == ("rewind-1-after-2", None, [])
+    np.testing.assert_allclose(file.series("loss"), [[4], [0.35]])
 
 
 def test_a_resumed_run_opens_and_resumes_with_its_mirrors():
