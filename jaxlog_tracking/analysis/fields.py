@@ -10,8 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from jaxlog_tracking.errors import JaxLogKeyError, suggest
-from jaxlog_tracking.runs.config import Config
-from jaxlog_tracking.runs.fields import field_text
+from jaxlog_tracking.runs.config import Config, field_text
 
 Rank: TypeAlias = tuple[int, float, str]
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from jaxlog_tracking.health.diagnosis import Diagnosis
-from jaxlog_tracking.health.diagnosis import diagnose as diagnose
 from jaxlog_tracking.plain_text import printable
 from jaxlog_tracking.views.terminal import json_number
 

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from jaxlog_tracking.analysis.fields import describe_fields
 from jaxlog_tracking.analysis.listing import Line, shown_fields
 from jaxlog_tracking.plain_text import printable, shortened
-from jaxlog_tracking.runs.fields import field_text
+from jaxlog_tracking.runs.config import field_text
 from jaxlog_tracking.views.terminal import json_number, number
 
 

@@ -1,4 +1,4 @@
-"""The report as a file. `integrations/test_report_page.py` opens it in a browser."""
+"""The report as a file. `integrations/views/test_report_page.py` opens it in a browser."""
 
 import base64
 import json

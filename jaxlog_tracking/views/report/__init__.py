@@ -22,7 +22,7 @@ from jaxlog_tracking.health.diagnosis import diagnose
 from jaxlog_tracking.plain_text import printable, shortened
 from jaxlog_tracking.rows import sort_keys
 from jaxlog_tracking.runs import format as fmt
-from jaxlog_tracking.runs.fields import field_text
+from jaxlog_tracking.runs.config import field_text
 from jaxlog_tracking.runs.incidents import Incident
 from jaxlog_tracking.runs.reader import StoredRun
 from jaxlog_tracking.views.diagnose import diagnosis_lines

@@ -17,8 +17,7 @@ from jaxlog_tracking.analysis.fields import (
 )
 from jaxlog_tracking.analysis.listing import Line, line_of, shown_fields
 from jaxlog_tracking.analysis.outlines import Outline
-from jaxlog_tracking.runs.config import Config
-from jaxlog_tracking.runs.fields import field_text
+from jaxlog_tracking.runs.config import Config, field_text
 from jaxlog_tracking.runs.summary import STATS
 from jaxlog_tracking.views.plot import COLOURS
 
