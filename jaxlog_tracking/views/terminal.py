@@ -6,9 +6,6 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jaxlog_tracking.plain_text import printable as printable
-from jaxlog_tracking.plain_text import shortened as shortened
-
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"
 # The bit of each dot of a braille character, by row and column.
