@@ -4,7 +4,7 @@ import random
 import pytest
 
 from jaxlog_tracking import JaxLogError, JaxLogWarning, read_run
-from jaxlog_tracking.runs import foreign_csv
+from jaxlog_tracking.runs.sources import foreign_csv
 from tests.runs.made import contents, make_file
 
 CLEAN = "step,wall_time,größe,acc\n500,10.5,1234567.25,\n1000,11.5,nan,0.875\n1500,12.5,-1.234,1e-07\n"
