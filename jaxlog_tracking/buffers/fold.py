@@ -1,6 +1,8 @@
-"""`Totals`: the host fetches a window's tapes, and folds their words in float64, many keys at a time.
+"""Folding: on the host, merging the calls on a window's tapes into one value for each key.
 
-Having each step's own numbers is what keeps long windows precise, and finds the step of the first NaN.
+`Totals.add` fetches a tape and decodes its words into `FetchedCalls`, which have each call's own numbers. Those are
+merged in float64, a group of keys with the same reducer at a time, and `Totals.values` finishes the merged states.
+Starting from single calls keeps long windows precise, and shows the very step of the first NaN.
 """
 
 import bisect
@@ -46,7 +48,8 @@ class FetchedCalls:
     """Calls of one layout, in order, with their numbers on the host.
 
     Attributes:
-        fresh: For each key that has stale values: those that are not, with the axes (call, replica).
+        fresh: Where a key's value is new, with the axes (call, replica). It lists only the keys that repeated an old
+            value in some call, as `watch_optimizer(every=k)` does between two measurements.
         is_part: Whether its arrays are views that keep larger ones alive.
     """
 
@@ -81,7 +84,7 @@ class FetchedCalls:
         )
 
     def _rounded(self) -> "FetchedCalls":
-        """With floats in place of Python's integers beyond 64 bits."""
+        """The same calls, with floats in place of Python integers that do not fit in 64 bits."""
         numbers = {section: _as_floats(x) if x.dtype == object else x for section, x in self.numbers.items()}
         return replace(self, numbers=numbers)
 
@@ -91,7 +94,7 @@ class FetchedCalls:
         return partial if fresh is None else partial.only(fresh[..., None])
 
     def peaks(self, group: KeyGroup) -> Array:
-        """With the axes (call, replica, key): 0 where nothing counted, and not finite where a value is not."""
+        """The largest magnitudes, by call, replica and key. It is 0 only if no element had weight."""
         if group.raw:
             return self._rounded().each(replace(group, reducer=Mean())).fields["peak"]
         section, at = group.fields["peak"]
@@ -99,7 +102,7 @@ class FetchedCalls:
         return np.where(True if fresh is None else fresh[..., None], self.numbers[section][:, :, at], 0)
 
     def finished(self, group: KeyGroup) -> tuple[Array, Array] | None:
-        """If the reducer can give them all at once: each call's values, and where it has one."""
+        """Each call's own value of each key, and where it has one. `None` if the reducer must go call by call."""
         if not group.reducer.batched or isinstance(group.reducer, Quantile):
             return None
         if group.raw and group.reducer.name in ("mean", "last") and len(group.fields) == 1:
@@ -211,14 +214,15 @@ class Totals:
         local_keys: The non-finite keys whose values other processes do not see, and perhaps others.
         failures: For each tape that the device failed on: the first and last step that are lost, and why.
         problems: A message for each key that could not be folded or finished, and so is missing.
-        stamps: The latest stamps of the groups that have them. They carry on into the next window.
+        stamps: For each group that can repeat old values, the number by which its latest call told them from new
+            ones. They carry on into the next window.
     """
 
     def __init__(
         self, replicas: Replicas = NO_REPLICAS, stamps: dict[tuple[str, ...], Array] | None = None
     ) -> None:
         self.stamps = {} if stamps is None else stamps
-        self._replicas = replicas.size
+        self.replicas = replicas
         self._groups: dict[tuple[Reducer, tuple[str, ...]], _State] = {}
         self._label_serial = 0
         self.labels: list[int] | None = None
@@ -248,17 +252,17 @@ class Totals:
         return found
 
     def _fetch(self, tape: Tape) -> tuple[list[Call], Array]:
-        """The calls that the device completed, and an array that ends with their words."""
+        """The calls that the device completed, and an array with the axes (replica, word) that ends with theirs."""
         if tape.array is None:
-            return tape.calls, np.zeros((self._replicas, 0), np.uint32)
+            return tape.calls, np.zeros((self.replicas.size, 0), np.uint32)
         try:
-            return tape.calls, np.asarray(tape.array).reshape(self._replicas, -1)
+            return tape.calls, np.asarray(tape.array).reshape(self.replicas.size, -1)
         except RuntimeError as error:
             count, words = next(_readable_fallbacks(tape.calls), (0, np.zeros(0, np.uint32)))
             self.failures += [
                 (call.step, tape.calls[-1].step, error) for call in tape.calls[count : count + 1]
             ]
-            return tape.calls[:count], words.reshape(self._replicas, words.size // self._replicas)
+            return tape.calls[:count], words.reshape(self.replicas.size, words.size // self.replicas.size)
 
     def add_groups(self, calls: FetchedCalls, groups: Iterable[KeyGroup], local: bool = False) -> None:
         for group in groups:
@@ -278,7 +282,7 @@ class Totals:
         return fresh
 
     def _fold_or_split(self, group: KeyGroup, calls: FetchedCalls) -> None:
-        """If the keys cannot be folded together, each is folded alone, so that a bad value costs only its cell."""
+        """If the keys cannot be folded together, each is folded alone, so that a bad value costs only its key."""
         try:
             self._add_group((group.reducer, group.keys), self._fold(group, calls))
         except Exception as error:
@@ -364,14 +368,13 @@ class Totals:
 
     def values(self, seconds: float) -> list[dict[str, Value]]:
         """For each replica, the value of every key that had weight."""
-        values: list[dict[str, Value]] = [{} for _ in range(self._replicas)]
+        values: list[dict[str, Value]] = [{} for _ in range(self.replicas.size)]
         with np.errstate(all="ignore"):
             for keys, state in self._disjoint_groups():
                 self._finish(keys, state, seconds if state.reducer.per_second else None, values)
         for own in values if self.problems else ():
-            for (
-                key
-            ) in self.problems:  # A part of the window may have been folded, and would pass for all of it.
+            # A part of the window may have been folded, and would pass for all of it.
+            for key in self.problems:
                 own.pop(key, None)
         return values
 
@@ -398,7 +401,7 @@ class Totals:
                 self._finish([key], state.take([index]), seconds, values)
 
     def _disjoint_groups(self) -> Iterator[tuple[Sequence[str], _State]]:
-        """The groups, with those keys merged that came in more than one."""
+        """The groups, such that each key is in one. A key can start in several if the logged tree changes."""
         all_keys, groups = [keys for _, keys in self._groups], list(self._groups.values())
         if len(groups) < 2 or len(set().union(*all_keys)) == sum(map(len, all_keys)):
             yield from zip(all_keys, groups, strict=True)
@@ -446,7 +449,7 @@ def _finish_each(
 def _by_layout(
     layouts: Sequence[Layout], words: Array
 ) -> Iterator[tuple[Layout, Callable[[Sequence[Any]], Sequence[Any]], Array]]:
-    """Each layout, what picks its calls, and their words with the axes (call, replica, word)."""
+    """Each layout, a function that picks its calls out of all, and their words with the axes (call, replica, word)."""
     replicas, length = words.shape
     if layouts.count(layouts[0]) == len(layouts):
         count, width = len(layouts), layouts[0].width
@@ -466,6 +469,7 @@ def _by_layout(
 
 
 def _readable_fallbacks(calls: list[Call]) -> Iterator[tuple[int, Array]]:
+    """After the device failed: the tape's earlier arrays that survived, latest first, and their number of calls."""
     for count, call in reversed(list(enumerate(calls, 1))):
         if call.fallback is not None:
             try:

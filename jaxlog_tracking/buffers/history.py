@@ -1,4 +1,4 @@
-"""`History`: the latest calls as they were fetched, from which each single step's values can be had.
+"""`History` keeps the latest calls after they have been folded, so that single steps can still be looked at.
 
 A healthy run only looks at the few keys that are watched for spikes. So the calls are kept as they came, and
 nothing is worked out until it is asked for.
@@ -19,7 +19,7 @@ from jaxlog_tracking.reducers.quantiles import Quantile
 from jaxlog_tracking.replicas import Replicas
 
 # What a key was in one step, in an order that lets the worst of several calls win.
-ABSENT, FINITE, NONFINITE = range(3)
+_ABSENT, _FINITE, _NONFINITE = range(3)
 
 MOST_BYTES = 64 * 2**20
 
@@ -32,7 +32,7 @@ class Series(NamedTuple):
 
 
 class ScalarKeys:
-    """Picks, from each layout, the wanted keys whose rows hold a number."""
+    """Picks the wanted keys from each layout, and remembers them. Histograms are left out."""
 
     def __init__(self, wanted: Callable[[str], bool]) -> None:
         self._wanted = wanted
@@ -90,7 +90,7 @@ class History:
         return list(dict.fromkeys(itertools.chain.from_iterable(layout.order for layout in layouts)))
 
     def totals(self, step: int, groups_in: Callable[[Layout], list[KeyGroup]] | None = None) -> Totals:
-        """A window of this one step."""
+        """The totals that a window of this one step would have."""
         totals = Totals(self._replicas)
         for calls in self._within(step, step):
             totals.add_groups(calls, groups_in(calls.layout) if groups_in else calls.layout.groups)
@@ -133,18 +133,18 @@ class History:
                     values[step - steps.start, replica], present[step - steps.start, replica] = value, True
         return found
 
-    def soundness(self, steps: range) -> tuple[list[str], np.ndarray]:
-        """All keys, and for each `ABSENT`, `FINITE` or `NONFINITE`, with the axes (step, replica, key)."""
+    def soundness(self, steps: range) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """All keys, where each was NaN or infinite, and where it was finite. The axes are (step, replica, key)."""
         keys = self.order_in(steps)
         columns = {key: at for at, key in enumerate(keys)}
-        states = np.zeros((len(steps), self._replicas.size, len(keys)), np.int8)
+        states = np.full((len(steps), self._replicas.size, len(keys)), _ABSENT, np.int8)
         for calls in self._within(steps[0], steps[-1]):
             own, starts = np.unique(np.array(calls.steps) - steps.start, return_index=True)
             for group in calls.layout.groups:
                 peak = calls.peaks(group)
                 worst = np.maximum.reduceat((peak != 0).astype(np.int8) + ~np.isfinite(peak), starts)
-                cells = np.ix_(
+                places = np.ix_(
                     own, np.arange(self._replicas.size), np.array([columns[key] for key in group.keys])
                 )
-                states[cells] = np.maximum(states[cells], worst)
-        return keys, states
+                states[places] = np.maximum(states[places], worst)
+        return keys, states == _NONFINITE, states == _FINITE

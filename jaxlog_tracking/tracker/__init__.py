@@ -1,1 +1,18 @@
-"""The wiring between trees, buffers and backends."""
+"""`JaxLogTracker`, and the parts that carry a step's values from the user's call to the run folder.
+
+On the thread that calls the tracker:
+
+- `tracker.py` is the public class, and `options.py` checks its arguments.
+- `lifecycle.py` builds the other parts, and opens, flushes and closes them. `endings.py` does the closing when the
+  process exits or is told to end.
+- `steps.py` counts steps and cuts them into windows. Inside a `with tracker.phase`, `phase.py` takes its place.
+- `jit.py` and `scan.py` compile the logging into the user's program, with `compiled_step.py`. A compiled loop
+  reaches its tracker through the host callbacks of `channel.py`, and `loops.py` keeps track of those that run.
+
+On the tracker's one background thread, which is `worker.py`:
+
+- `windows.py` folds the tapes of a window, a phase or a write into totals, and times them.
+- `rows.py` makes a row from totals, in the same way for all three. `derived.py` and `monitor.py` add keys to it.
+- `incidents.py` searches the single steps for spikes and NaNs, and `alarm.py` tells the user of the NaNs.
+- `destinations.py` hands rows and incidents to the run folder and its mirrors.
+"""

@@ -1,19 +1,17 @@
-"""How compiled code reaches its tracker: by an `Address`, and through the callbacks of a `Channel`.
+"""How a compiled loop or write sends its words to its tracker while the program is still running.
 
-A program holds no tracker, only its settings and its number. So if the number is an argument, one program serves
-all trackers with the same settings.
+A compiled program cannot hold a tracker. It has an `Address` instead: the tracker's settings, which the program is
+specialised to, and its number. A `Channel` makes the host callbacks, which look the tracker up by that number. If the
+tracker is an argument of `jax.jit`, the number is traced, and one program serves all trackers with the same settings.
 """
 
 import contextlib
 import functools
-import signal
-import sys
 import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from types import FrameType
-from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +26,8 @@ from jaxlog_tracking.buffers.pack import Layout, Words
 from jaxlog_tracking.buffers.select import Selection
 from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, JaxLogValueError, JaxLogWarning, warn
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
-from jaxlog_tracking.tracing.hooks import caller_of_callback
 from jaxlog_tracking.tracker.lifecycle import BY_NUMBER, Lifecycle
+from jaxlog_tracking.tracker.loops import raise_error
 
 _INT = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -62,7 +60,7 @@ class Address(NamedTuple):
             options.replicas,
             lifecycle.steps.aggregates,
             raises,
-            lifecycle.row_maker.distributed,
+            lifecycle.distributed,
         )
         return cls(settings, lifecycle.number)
 
@@ -94,7 +92,10 @@ Either: TypeAlias = tuple[Outgoing, Outgoing]
 
 
 def either_way(call: str, pack: Callable[[Replicas], Words], replicas: Replicas) -> Either:
-    """Which of the two applies is not known yet: `vmap` may be applied to the traced code later."""
+    """Pack the words both for code that runs as it is and for code under the vmaps over the replicas.
+
+    Which of the two applies is not known yet, since `vmap` may be applied to the traced code later.
+    """
 
     def packed(replicas: Replicas) -> Outgoing:
         layout, words = pack(replicas)
@@ -116,23 +117,19 @@ def either_way(call: str, pack: Callable[[Replicas], Words], replicas: Replicas)
     )
 
 
-def _raise(*_: object, error: BaseException) -> NoReturn:
-    raise error
-
-
 # An error that waits until the program is lowered, by when a `vmap` would have removed it.
 _refuse_p = Primitive("jaxlog_refuse")
 _refuse_p.def_abstract_eval(lambda x, error: x)
-_refuse_p.def_impl(_raise)
-mlir.register_lowering(_refuse_p, _raise)
+_refuse_p.def_impl(raise_error)
+mlir.register_lowering(_refuse_p, raise_error)
 batching.defvectorized(_refuse_p)
 
 
 class Channel:
     """The callbacks by which one `call` in a compiled program talks to its tracker.
 
-    Each takes an integer `after`, the answer of the one before, which keeps JAX from moving or dropping it. An
-    answer is 1 if a NaN is about to be raised, so that the program should stop.
+    Each callback returns 1 if a NaN is about to be raised, so that the program should stop, and 0 otherwise. Each also
+    takes what the one before returned, as `after`, which keeps JAX from moving or dropping it.
     """
 
     def __init__(self, call: str, address: Address, operands: Any) -> None:
@@ -150,11 +147,11 @@ class Channel:
             ) from None
         self._call, self._address = call, address
         if address.lifecycle is not None:
-            address.lifecycle.has_scanned = True
+            address.lifecycle.loops.may_be_running = not address.lifecycle.is_forked
         meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
         meshes.append(jax.sharding.get_abstract_mesh())
         self._mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-        self._speaker: int | None = None  # the one device that this process listens to
+        self._speaker: int | None = None  # the one device whose callbacks this process acts on
         self._choosing = threading.Lock()
 
     def send(
@@ -166,7 +163,7 @@ class Channel:
     ) -> jax.Array:
         """Hand over words that have calls on their first axis. `receive` gets the axes (replica, call, word).
 
-        With `may_stop`, nothing is sent after an answer of 1.
+        If `may_stop` is set, the host callback can return 1 to stop the loop, and later chunks are then not sent.
         """
         replicas = self._address.settings.replicas
 
@@ -258,32 +255,3 @@ class Channel:
             on_one_device, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False
         )
         return on_each_device(after, number, *arrays)
-
-
-class InterruptRelay:
-    """A SIGINT handler for while a loop runs on the main thread, as it does on a CPU.
-
-    There, Python handles a Ctrl-C inside a callback, and JAX turns whatever a callback raises into its own error.
-    No code of ours need be on the stack to turn it back, so a trace function raises it again in the caller's frame.
-    """
-
-    def __init__(self, previous: Callable[[int, FrameType | None], object]) -> None:
-        self._previous = previous
-
-    @classmethod
-    def set_installed(cls, wanted: bool) -> None:
-        handler = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(handler):
-            return
-        if isinstance(handler, cls) != wanted:
-            signal.signal(signal.SIGINT, handler._previous if isinstance(handler, cls) else cls(handler))
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        try:
-            self._previous(number, frame)
-        except BaseException as error:
-            self.set_installed(False)
-            if (caller := caller_of_callback(frame)) is not None:
-                caller.f_trace = functools.partial(_raise, error=error)
-                sys.settrace(lambda *_: None)  # Python turns tracing off again when a trace function raises.
-            raise

@@ -1,41 +1,14 @@
-"""The values in a row that come from other values: running totals, and the user's `derive` functions."""
+"""Running the user's `derive` functions, which compute more keys from the values of a row."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from jaxlog_tracking.errors import JaxLogValueError
+from jaxlog_tracking.errors import JaxLogValueError, Once
 from jaxlog_tracking.rows import Value
 
 Derive: TypeAlias = Mapping[str, Callable[[Mapping[str, Any]], object]]
-
-
-class RunningTotals:
-    """The sums since the run began, of the keys whose reducer is cumulative.
-
-    Args:
-        stored: Gives, for some keys, each replica's latest values in the rows of a resumed run.
-    """
-
-    def __init__(
-        self, replicas: int, stored: Callable[[Collection[str]], Sequence[Mapping[str, float]]]
-    ) -> None:
-        self._sums: list[dict[str, float]] = [{} for _ in range(replicas)]
-        self._stored = stored
-        self._looked_up: set[str] = set()
-
-    def look_up(self, keys: set[str]) -> None:
-        """Start the keys that are new where a resumed run had them."""
-        if new := keys - self._looked_up:
-            self._looked_up |= new
-            for sums, stored in zip(self._sums, self._stored(sorted(new)), strict=False):
-                sums.update(stored)
-
-    def add(self, replica: int, key: str, amount: float) -> float:
-        sums = self._sums[replica]
-        sums[key] = sums.get(key, 0) + amount
-        return sums[key]
 
 
 class _MissingInputError(KeyError):
@@ -61,12 +34,11 @@ class _Inputs(Mapping[str, Any]):
         return len(self._values)
 
 
-def derived(
-    functions: Derive, values: Mapping[str, Value], problems: dict[str, str], is_window: bool
-) -> dict[str, Value]:
-    """The results of the functions, each of which also sees those of the earlier ones. Failures go into `problems`.
+def derived(functions: Derive, values: Mapping[str, Value], once: Once, is_window: bool) -> dict[str, Value]:
+    """The results of the functions, each of which also sees those of the earlier ones. A failure is told once.
 
-    Outside a window, a result made from none of the values is left out, as it would replace that of the window.
+    In the row of a write or a phase, a function that reads none of the values is left out, since its result would
+    replace the one in the window's row.
     """
     found: dict[str, Value] = {}
     for key, function in functions.items():
@@ -81,5 +53,7 @@ def derived(
         except _MissingInputError:
             continue
         except Exception as error:
-            problems[key] = f"derive[{key!r}] raised {error!r}, so rows where it does are written without it."
+            once(
+                f"derive[{key!r}] raised {error!r}, so rows where it does are written without it.", topic=key
+            )
     return found

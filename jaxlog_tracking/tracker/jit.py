@@ -1,4 +1,10 @@
-"""`tracker.jit`: the user's step and the push onto the tape, in one compiled program."""
+"""`tracker.jit`: the user's step and the push onto the tape, in one compiled program.
+
+`TrackedFunction` is what the user calls. It sorts the arguments into static and traced leaves, and keeps a
+`_CompiledStep` for each set of static ones. That is a `jax.jit` of a function which takes the tape's array, runs the
+user's code, packs what it logged, and returns the new tape beside the user's result. `_Lowered` and `_AheadOfTime`
+make `.lower(...).compile()` work as it does in JAX.
+"""
 
 import functools
 import inspect
@@ -18,7 +24,7 @@ from jaxlog_tracking.tracing.primitives import no_collector
 from jaxlog_tracking.tracker.channel import Address
 from jaxlog_tracking.tracker.compiled_step import STILL_COMPILED, StepValues, nothing_to_log, step_of
 from jaxlog_tracking.tracker.lifecycle import Lifecycle
-from jaxlog_tracking.tracker.phase import OpenPhase, current_phase
+from jaxlog_tracking.tracker.phase import OpenPhase
 from jaxlog_tracking.tracker.steps import Steps
 from jaxlog_tracking.tree.boundary import Partition, Retrace, Static, is_jit_disabled, partition, picker
 from jaxlog_tracking.tree.log import PyTree
@@ -79,7 +85,7 @@ class TrackedFunction:
 
     def lower(self, *args: Any, **kwargs: Any) -> "_Lowered":
         """The program that a call would run, as from `jax.jit`. Lowering is no step; calling what it compiles to is."""
-        target = current_phase(self._lifecycle.steps) or self._lifecycle.steps
+        target = self._lifecycle.target()
         window = target.window if target.aggregates else None
         program, traced, _ = self._program(args, kwargs, target, window)
         tape, lowered = self._run(program, program.compiled.lower, traced, args, kwargs, window)
@@ -107,7 +113,7 @@ class TrackedFunction:
         kwargs: Kwargs,
         window: Window | None,
     ) -> tuple[jax.Array | None, Any]:
-        """The tape's array that was used, and the result of `call` on it."""
+        """Run `call` on the window's tape, or on a new one if that does not fit. Returns the tape and the result."""
         tape = None if window is None else window.array_of(program.writer)
         try:
             return tape, call(tape, self._cells.operand(args, kwargs), *traced)
@@ -212,7 +218,7 @@ class _CompiledStep:
                 words, outputs = step(*operands)
             if window is not None:
                 # Raising now, before anything runs, leaves donated arguments intact.
-                self._lifecycle.current_window().book.admit(words.layout)
+                self._lifecycle.target().window.book.admit(words.layout)
             return self.writer.push(tape, words.array), words.layout, outputs
 
         step_and_push.__name__ = getattr(self._fn, "__name__", type(self._fn).__name__)
@@ -291,9 +297,7 @@ class _AheadOfTime:
         return self._call(self, args, kwargs)
 
     def run(self, tape: jax.Array | None, *operands: Any) -> Any:
-        if (
-            self._tape_shape is None
-        ):  # It logs nothing on the device, and leaves the tape of other shapes as it is.
+        if self._tape_shape is None:  # The program has no words, so it takes no tape.
             return tape, *self._compiled(None, *operands)[1:]
         if tape is None or tape.shape != self._tape_shape:
             raise Retrace(self._tape_shape)

@@ -8,13 +8,13 @@ import functools
 import os
 import threading
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import jax
 
-from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError
+from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, Once
 from jaxlog_tracking.rows import (
     COMPILE_SECONDS_KEY,
     COMPILES_KEY,
@@ -23,18 +23,17 @@ from jaxlog_tracking.rows import (
     HOST_MEMORY_KEY,
     PHASE_SECONDS_KEY,
     SPEED_KEY,
-    Value,
-    matches,
 )
-from jaxlog_tracking.runs.format import PER_SECOND
 from jaxlog_tracking.tracing.hooks import COMPILE_EVENTS, compiled_function, has_backend_started
-from jaxlog_tracking.tracker.options import Options
 from jaxlog_tracking.tree.keys import storable
+
+# The running total of each timer, and of compilations, by key.
+Reading: TypeAlias = Mapping[str, float]
 
 _TAKEN = (COUNT_KEY, SPEED_KEY, COMPILES_KEY, COMPILE_SECONDS_KEY, PHASE_SECONDS_KEY)
 # The parts of this package that compile the user's code. What the others compile is the tracker's own.
 _FOR_USERS = ("jaxlog_tracking.tracker.jit", "jaxlog_tracking.tracker.scan", "jaxlog_tracking.stateful")
-# One of JAX's own operations meets a few new shapes in any program.
+# In any program, an operation such as `jnp.mean` meets a few new shapes, so it gets a warning only after this many.
 _WINDOWS_FOR_OPERATIONS = 3
 
 # The functions that were compiled since the last tracker closed, as in a warm-up before the next is made.
@@ -53,8 +52,8 @@ class Timer:
     """The time during which any block of one name was open. Blocks may nest, or overlap on several threads."""
 
     def __init__(self) -> None:
-        # The open blocks, and the total, less the time at which the first of them began. It is replaced whole, so
-        # a reading needs no lock, which a signal handler could not take.
+        # The number of open blocks, and the seconds so far. While a block is open, the time at which it began has been
+        # subtracted from those. The pair is replaced whole, so that a signal handler can read it without the lock.
         self._state = 0, 0.0
         self._lock = threading.Lock()
 
@@ -91,23 +90,18 @@ class Timers(defaultdict[str, Timer]):
 
 
 class Monitor:
-    """Makes the keys of `timer` and of `monitor=True`."""
+    """Keeps the run's timers and, with `monitor=True`, counts compilations."""
 
-    def __init__(self, options: Options, notify: Callable[[str], None]) -> None:
+    def __init__(self, is_on: bool, once: Once) -> None:
         self.timers = Timers()
-        self._is_on, self._notify = options.monitor, notify
-        self._excluded = options.selection.exclude
+        self.is_on, self._once = is_on, once
         self._compiles, self._compile_seconds, self._windows = 0, 0.0, 0
         self._windows_by_function: dict[str, set[int]] = {name: set() for name in _compiled_lately.copy()}
         self._spans: dict[int, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=4096))
-        self._told: set[str] = set()
-        self._reported: set[str] = set()
-        self._began: Counter[str] = Counter()
-        self._ended: Counter[str] = Counter()
         self._is_listening = False
 
     def start(self) -> None:
-        if self._is_on:
+        if self.is_on:
             jax.monitoring.register_event_time_span_listener(self._on_span)
             self._is_listening = True
 
@@ -121,42 +115,7 @@ class Monitor:
         """The totals, at the end of a window."""
         self._windows += 1
         compiled = {COMPILES_KEY: self._compiles, COMPILE_SECONDS_KEY: self._compile_seconds}
-        return self.timers.read() | (compiled if self._is_on else {})
-
-    def of_window(self, reading: Mapping[str, float], steps: int, joins_last: bool) -> dict[str, float]:
-        """The keys of a window's row. With `joins_last`, the row covers the window before it too."""
-        if not reading:
-            return {}
-        if not joins_last:
-            self._began = self._ended
-        self._ended = Counter(reading)
-        values = {key: total - self._began[key] for key, total in reading.items()}
-        per_step = {key: seconds / max(steps, 1) for key, seconds in values.items() if key not in _TAKEN}
-        return values | per_step | (_memory() if self._is_on else {})
-
-    def of_phase(self, reading: Mapping[str, float], calls: int, seconds: float) -> dict[str, float]:
-        per_call = {key: total / max(calls, 1) for key, total in reading.items()}
-        return per_call | ({PHASE_SECONDS_KEY: seconds} if self._is_on else {})
-
-    def add(
-        self,
-        measured: Mapping[str, float],
-        values: Iterable[dict[str, Value]],
-        in_row: Callable[[str], str] = str,
-    ) -> dict[str, str]:
-        """Put these into each replica's values. Returns the reducers of new keys, which mark them as timings."""
-        kept = {key: x for key, x in measured.items() if not matches(in_row(key), self._excluded)}
-        for own in values if kept else ():
-            for key in kept.keys() & own.keys():
-                del kept[key]
-                self._tell_once(
-                    f"{in_row(key)!r} is logged, and is also a key of timer or monitor. Rows hold the logged "
-                    "value; rename it to get both."
-                )
-            own.update(kept)
-        new = {in_row(key) for key in kept} - self._reported
-        self._reported |= new
-        return dict.fromkeys(sorted(new), PER_SECOND)
+        return self.timers.read() | (compiled if self.is_on else {})
 
     def _on_span(self, event: str, start_time: float, end_time: float, **details: str | int) -> None:
         if event not in COMPILE_EVENTS:
@@ -181,16 +140,23 @@ class Monitor:
             windows.add(self._windows)
         is_operation = any(hasattr(module, name.lstrip("_")) for module in (jax.numpy, jax.lax, jax.random))
         if is_again and self._windows and (not is_operation or len(windows) == _WINDOWS_FOR_OPERATIONS):
-            self._tell_once(
+            self._once(
                 f"{name!r} was compiled again after the first window, and time/compiles counts each time. The usual "
                 "cause is a new shape, dtype or static argument: jax.config.update('jax_explain_cache_misses', "
                 "True) shows which."
             )
 
-    def _tell_once(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            self._notify(message)
+
+def timings_of_window(began: Reading, ended: Reading, steps: int, monitor: bool) -> dict[str, float]:
+    """The keys of a window's row, from the readings at its two ends."""
+    values = {key: total - began.get(key, 0) for key, total in ended.items()}
+    per_step = {key: seconds / max(steps, 1) for key, seconds in values.items() if key not in _TAKEN}
+    return values | per_step | (_memory() if monitor else {})
+
+
+def timings_of_phase(reading: Reading, calls: int, seconds: float, monitor: bool) -> dict[str, float]:
+    per_call = {key: total / max(calls, 1) for key, total in reading.items()}
+    return per_call | ({PHASE_SECONDS_KEY: seconds} if monitor else {})
 
 
 @functools.cache

@@ -1,4 +1,8 @@
-"""Phases: blocks of calls, such as an evaluation, that each make one row of their own."""
+"""Phases: blocks of calls, such as an evaluation, that each make one row of their own.
+
+While a thread or task is inside the block, its calls go to an `OpenPhase` in place of the tracker's `Steps`. The user
+holds a `Phase`, which gives the row's values once the worker thread has made it.
+"""
 
 import contextlib
 import inspect
@@ -16,14 +20,13 @@ from typing import Any, TypeVar
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxlog_tracking.buffers.fold import Totals
 from jaxlog_tracking.buffers.tape import MAX_CALLS, Push, Tape, Window
 from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.rows import Value
 from jaxlog_tracking.tracker.monitor import Timers
-from jaxlog_tracking.tracker.options import Options
+from jaxlog_tracking.tracker.rows import RowRequest, by_key
 from jaxlog_tracking.tracker.steps import Steps
-from jaxlog_tracking.tracker.worker import RowMaker, RowRequest, by_key
+from jaxlog_tracking.tracker.windows import PhaseRow
 
 
 class Phase:
@@ -43,35 +46,28 @@ class Phase:
 
 
 class OpenPhase:
-    """Takes the place of the steps for one thread's calls."""
+    """Takes the place of the tracker's `Steps` for the calls of one thread or task.
+
+    Args:
+        opener: The frame that holds the `with` statement.
+    """
 
     aggregates = True
 
-    def __init__(
-        self, name: str, options: Options, steps: Steps, row_maker: RowMaker, opener: FrameType
-    ) -> None:
+    def __init__(self, name: str, steps: Steps, opener: FrameType) -> None:
         # A generator that is suspended inside its phase must not take the calls of another that is running.
         is_generator = opener.f_code.co_flags & inspect.CO_GENERATOR
         is_context_manager = opener.f_back is not None and opener.f_back.f_globals is vars(contextlib)
         self.generator = opener if is_generator and not is_context_manager else None
         outer = current_phase(steps, self.generator)
         self.prefix: str = f"{outer.prefix if outer else ''}{name}/"
-        self.window = Window(replace(options.selection, prefix=self.prefix), steps.window.book.run_keys)
-        self.labelled = False  # whether a call in it had `step=`
-        self.handle = Phase()
-        self.timers = Timers()
-        self.run_steps, self._row_maker, self._replicas = steps, row_maker, options.replicas
+        self.window = Window(replace(steps.window.selection, prefix=self.prefix), steps.window.book.run_keys)
+        self.row = PhaseRow(steps.windows, self.window.selection)
+        self.handle, self.timers, self.run_steps = Phase(), Timers(), steps
         self.thread: int | None = threading.get_ident()  # `None` once the block has ended
-        self._totals = Totals(options.replicas)
-        self._steps = 0  # It counts its calls, so that "last" knows the latest.
-        self._began = 0.0
 
     def enter(self) -> None:
         _open_phases.set((*(phase for phase in _open_phases.get() if phase.thread is not None), self))
-
-    def start_timing(self, count: int) -> None:
-        self._row_maker.clock.enter_phase(count)
-        self._began = self._row_maker.clock.now
 
     def leave(self) -> None:
         """Blocks may end in any order, and in another context than they began in."""
@@ -82,40 +78,32 @@ class OpenPhase:
         return MAX_CALLS
 
     def add(self, pushes: Sequence[Push], advance: bool) -> None:
-        self.window.add(pushes, self._steps + 1)
-        self._steps += advance
+        # The calls are numbered like steps, so that the reducer "last" knows the latest.
+        self.window.add(pushes, self.row.calls + 1)
+        self.row.calls += advance
         if self.window.crowded:
-            self.run_steps.hand_over(self.window, self._totals)
+            self.run_steps.hand_over(self.window, self.row)
 
-    def finish(self) -> None:
+    def finish(self, distributed: bool) -> None:
+        """Ask for the row. With several processes, this waits for it, so that all can have the same result."""
         result: Future[dict[str, Any]] = Future()
-        reading = self.timers.read()
+        self.row.reading, replicas = self.timers.read(), self.run_steps.windows.options.replicas
 
         def make_row(tapes: Sequence[Tape], request: RowRequest) -> None:
             try:
-                self._row_maker.fold(tapes, request, self._totals)
-                seconds = self._row_maker.clock.now - self._began
-                values = self._row_maker.make_single_row(
-                    self._totals,
-                    request,
-                    seconds=seconds,
-                    selection=self.window.selection,
-                    own_label=self.labelled,
-                    measured=self._row_maker.monitor.of_phase(reading, self._steps, seconds),
-                )
-                result.set_result(by_key([_as_floats(own) for own in values], self._replicas))
+                result.set_result(by_key([_as_floats(own) for own in self.row.end(tapes, request)], replicas))
             except Exception as error:
                 result.set_exception(error)
                 raise
 
         self.run_steps.request_single_row(self.window, make_row)
         self.handle._result = result
-        if self._row_maker.distributed:
+        if distributed:
             self.handle._result = Future()
             self.handle._result.set_result(_from_process_0(result.result()))
 
 
-# Each thread and each asyncio task has its own.
+# Each thread and each asyncio task has its own open phases, outermost first.
 _open_phases: ContextVar[tuple[OpenPhase, ...]] = ContextVar("open_phases", default=())
 
 

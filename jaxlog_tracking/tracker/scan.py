@@ -17,10 +17,10 @@ from jax import lax
 
 from jaxlog_tracking.buffers.pack import Layout, Words
 from jaxlog_tracking.buffers.tape import calls_that_fit
-from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, JaxLogTypeError, JaxLogValueError
+from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError, JaxLogValueError
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.primitives import no_collector
-from jaxlog_tracking.tracker.channel import Address, Channel, Either, InterruptRelay, either_way
+from jaxlog_tracking.tracker.channel import Address, Channel, Either, either_way
 from jaxlog_tracking.tracker.compiled_step import (
     STILL_COMPILED,
     StepValues,
@@ -44,11 +44,9 @@ from jaxlog_tracking.tree.helpers import prune_logs
 from jaxlog_tracking.tree.log import PyTree
 
 _MOST_STEPS = 4096
-# A `while_loop` that waits for the carry of a stopped loop would never end. So after this many, loops run again.
-_MOST_STOPPED_LOOPS = 10_000
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
-_State = tuple[Partition, jax.Array]  # the carry, and the host's latest answer
+_State = tuple[Partition, jax.Array]  # the carry, and what the latest callback returned
 
 
 class Scanner:
@@ -83,7 +81,7 @@ class Scanner:
                 carry, ys = (self._compiled if _is_hashable(f) else self._compile)(f, length, unroll)(
                     carry, xs
                 )
-                lifecycle.raise_if_scan_was_cut()
+                lifecycle.raise_if_loop_was_stopped()
         if lifecycle is not None:
             lifecycle.give_warnings()
         return carry.whole(), ys
@@ -181,49 +179,22 @@ def _unless_stopped(
 
 
 def _count(steps: int, lifecycle: Lifecycle) -> bool:
-    """Count steps that log nothing."""
     lifecycle.steps.skip(steps)
     return False
 
 
 def _begin(steps: int, lifecycle: Lifecycle) -> bool:
-    """Note that a loop begins, so that the tracker can tell if it ends early."""
-    lifecycle.report_stopped_scan()
-    lifecycle.steps_owed = steps
-    InterruptRelay.set_installed(steps > 0)
-    return _must_stop(lifecycle)
+    return lifecycle.loops.begin(steps)
 
 
 def _receive(lifecycle: Lifecycle, layout: Layout, words: np.ndarray) -> bool:
-    book = lifecycle.steps.window.book
-    if layout.admitted_by is not book:  # The program was traced for another tracker, or for none.
-        try:
-            book.admit(layout)
-        except JaxLogError as error:
-            layout.admitted_by = book
-            lifecycle.notify(str(error))
-    lifecycle.steps.add_fetched(words, layout)
-    lifecycle.steps_owed -= words.shape[1]
-    return _must_stop(lifecycle)
-
-
-def _must_stop(lifecycle: Lifecycle) -> bool:
-    must_stop = lifecycle.steps_owed > 0 and lifecycle.must_stop_scans()
-    if must_stop and lifecycle.stopped_scans < _MOST_STOPPED_LOOPS:
-        lifecycle.steps_owed, lifecycle.has_cut_a_scan = 0, True
-        lifecycle.stopped_scans += 1
-    elif must_stop:
-        must_stop = lifecycle.has_cut_a_scan = False
-    lifecycle.scanned_rows = lifecycle.steps.rows
-    if lifecycle.steps_owed <= 0:
-        InterruptRelay.set_installed(False)
-    return must_stop
+    return lifecycle.loops.receive_steps(layout, words)
 
 
 def _after(answer: jax.Array, results: tuple[Partition, Any]) -> tuple[Partition, Any]:
-    """Under grad of an outer loop, JAX drops a callback that no result depends on.
+    """Make the results depend on the last callback. Under grad of an outer loop, JAX would otherwise drop it.
 
-    One barrier for all leaves would give the unused ones cotangents of zero, which can turn into NaN.
+    Each leaf has its own barrier. One for all would give unused leaves cotangents of zero, which can turn into NaN.
     """
     tied: tuple[Partition, Any] = jax.tree.map(
         lambda leaf: lax.optimization_barrier((leaf, answer))[0], results

@@ -1,4 +1,8 @@
-"""Counting steps and cutting them into windows, on whichever thread makes the call."""
+"""Counting steps and cutting them into windows, on whichever thread makes the call.
+
+Nothing is computed here. When a window ends or its tapes fill up, `Steps` hands the tapes to the worker thread, as a
+job for `Windows`. Rows outside the windows are queued here too, so that all rows are made in the order of the calls.
+"""
 
 import functools
 import threading
@@ -8,14 +12,14 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 
-from jaxlog_tracking.buffers.fold import Totals
 from jaxlog_tracking.buffers.pack import Layout
-from jaxlog_tracking.buffers.tape import MAX_CALLS, Push, Tape, Window
+from jaxlog_tracking.buffers.tape import MAX_CALLS, Push, Window
 from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.media import Media
-from jaxlog_tracking.tracker.clock import fence
-from jaxlog_tracking.tracker.options import Options
-from jaxlog_tracking.tracker.worker import RowMaker, RowRequest, Worker
+from jaxlog_tracking.tracker.monitor import Monitor, Reading
+from jaxlog_tracking.tracker.rows import RowRequest
+from jaxlog_tracking.tracker.windows import SingleRow, WindowEnd, Windows
+from jaxlog_tracking.tracker.worker import Worker, fence
 
 _OVERTAKEN = "Another thread called close() during this call, which is not logged."
 
@@ -31,14 +35,16 @@ class Steps:
         aggregates: False for the backend `"none"`, which only counts.
     """
 
-    def __init__(self, options: Options, worker: Worker, row_maker: RowMaker, aggregates: bool) -> None:
+    def __init__(self, windows: Windows, worker: Worker, monitor: Monitor, aggregates: bool) -> None:
+        options = windows.options
         self.every, self.aggregates = options.every, aggregates
-        self.window, self._replicas = Window(options.selection, {}), options.replicas
+        self.window = Window(options.selection, {})
         self.count = self.rows = 0
         self.closed = False
-        self._marks_windows = options.on_nonfinite == "raise"
+        self._waits_for_rows = options.on_nonfinite == "raise"
         self.lock = threading.Lock()
-        self._worker, self._row_maker = worker, row_maker
+        self.windows, self._worker, self._monitor = windows, worker, monitor
+        self._reading: Reading = {}  # when the open window began
         self._window_start = 0
         self._mid_step = False  # whether the window holds values of the step in progress
 
@@ -52,8 +58,8 @@ class Steps:
     def add(self, pushes: Sequence[Push], advance: bool) -> tuple[int, threading.Event] | None:
         """Add one call.
 
-        If NaNs raise and it ends a window, this returns the number of earlier rows, and an event that is set once
-        they are made.
+        With `on_nonfinite="raise"`, a call that ends a window returns the number of rows before that window, and an
+        event that is set once they are made. Any other call returns `None`.
         """
         with self.lock:
             if self.closed:
@@ -64,11 +70,11 @@ class Steps:
             if advance:
                 self.count, self._mid_step = step, False
             if advance and not step % self.every and self.aggregates:
-                if self._marks_windows:
+                if self._waits_for_rows:
                     earlier = self.rows, self._worker.mark()
                 self._end_window(None if pushes and pushes[0].after is not None else fence())
             elif window.crowded:
-                self._fold(window)
+                self._fold(window, self.windows.fold)
             else:
                 return None
         self._worker.keep_up()
@@ -83,12 +89,13 @@ class Steps:
                 self.window.add_fetched(now.reshape(len(now), now[0].size), layout, steps)
                 self.count, self._mid_step = steps[-1], False
                 if self.count % self.every:
-                    self._fold(self.window)
+                    self._fold(self.window, self.windows.fold)
                 else:
                     self._end_window(None)
         self._worker.keep_up()
 
     def skip(self, steps: int) -> None:
+        """Count steps that log nothing."""
         with self.lock:
             self.count += steps
 
@@ -97,33 +104,27 @@ class Steps:
         return self.every - self.count % self.every
 
     def end_window(self) -> None:
+        """End the open window early, unless it is empty."""
         with self.lock:
             if self.aggregates and (self._mid_step or self.count > self._window_start or self.window.tapes):
                 self._end_window(fence())
 
     def request_single_row(self, window: Window, make: Callable[..., object]) -> None:
-        """Have `make(tapes, request)` turn another window into a row, once the latest label is known."""
+        """Have the worker call `make(tapes, request)` with the tapes of a phase or a write."""
         with self.lock:
             if self.closed:
                 raise JaxLogRuntimeError(_OVERTAKEN)
+            # The row shows the latest label, and comes after the writes in earlier steps. Both are still on tapes.
             layouts = (tape.calls[-1].layout for tape in self.window.tapes if tape.calls)
             if any(layout.label or layout.writes for layout in layouts):
-                self._fold(self.window)
+                self._fold(self.window, self.windows.fold)
             self._worker.submit(functools.partial(make, request=self._request(self.count)), window)
         self._worker.hurry()
         self._worker.keep_up()
 
     def write(self, window: Window, replica: int | None, media: Mapping[str, Media]) -> None:
         """Make a row of the one call in `window`. For one `replica`, its values have no axis of replicas."""
-
-        def make_row(tapes: Sequence[Tape], request: RowRequest) -> None:
-            totals, only = (Totals(self._replicas), None) if replica is None else (Totals(), [replica])
-            self._row_maker.fold(tapes, request, totals)
-            self._row_maker.make_single_row(
-                totals, request, selection=window.selection, media=media, only=only
-            )
-
-        self.request_single_row(window, make_row)
+        self.request_single_row(window, SingleRow(self.windows, window.selection, replica, media).end)
 
     def write_fetched(self, words: np.ndarray, layout: Layout, replica: int | None) -> None:
         """A write from compiled code. `words` has the axes (replica, word)."""
@@ -133,34 +134,35 @@ class Steps:
 
     def when_device_is_here(self, run: Callable[[int], object]) -> None:
         """Have the worker call `run(count)`, with its clock at the time when the device reaches this point."""
-        request = RowRequest(self.rows, self.count, time.perf_counter(), fence())
+        count, asked, after = self.count, time.perf_counter(), fence()
 
         def job() -> None:
-            self._row_maker.catch_up(request)
-            run(request.steps_so_far)
+            self.windows.clock.catch_up(asked, [after])
+            run(count)
 
-        self._worker.call(job, request.fence)
+        self._worker.call(job, after)
 
-    def hand_over(self, window: Window, totals: Totals) -> None:
-        """Have a phase's tapes folded."""
+    def hand_over(self, window: Window, row: SingleRow) -> None:
+        """Have the tapes of a phase folded before it ends."""
         with self.lock:
-            self._fold(window, totals)
+            self._fold(window, row.fold)
         self._worker.keep_up()
 
-    def _fold(self, window: Window, totals: Totals | None = None) -> None:
-        # Writes inside the steps make rows now, which count as part of the next one.
-        request = RowRequest(self.rows + 1, self.count, 0.0)
-        self._worker.submit(functools.partial(self._row_maker.fold, request=request, totals=totals), window)
+    def _fold(self, window: Window, fold: Callable[..., None]) -> None:
+        # Folding makes the rows of the writes inside the steps. They share the number of the next row.
+        self._worker.submit(
+            functools.partial(fold, request=RowRequest(self.rows + 1, self.count, 0.0)), window
+        )
 
     def _request(self, count: int, after: jax.Array | None = None) -> RowRequest:
         self.rows += 1
         return RowRequest(self.rows, count, time.perf_counter(), after)
 
     def _end_window(self, after: jax.Array | None) -> None:
-        request, steps = self._request(self.count + self._mid_step, after), self.count - self._window_start
-        request = request._replace(reading=self._row_maker.monitor.read())
-        job = functools.partial(
-            self._row_maker.end_window, request=request, steps=steps, mid_step=self._mid_step
-        )
-        self._worker.submit(job, self.window, after)
+        began = self._reading
+        if self._monitor.is_on or self._monitor.timers:
+            self._reading = self._monitor.read()
+        end = WindowEnd(self.count - self._window_start, self._mid_step, (began, self._reading))
+        request = self._request(self.count + self._mid_step, after)
+        self._worker.submit(functools.partial(self.windows.end, request=request, end=end), self.window, after)
         self._window_start, self._mid_step = self.count, False

@@ -1,9 +1,12 @@
-"""`JaxLogTracker`, the class that users hold."""
+"""`JaxLogTracker`, the class that users hold.
+
+It finds the values in what it is given, and leaves the rest to its `Lifecycle`. It is also a pytree, whose one leaf is
+its number, so that it can be an argument of `jax.jit`.
+"""
 
 import functools
 import os
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -31,7 +34,7 @@ from jaxlog_tracking.runs.resume import FolderSetup
 from jaxlog_tracking.tracker.channel import Address, Settings
 from jaxlog_tracking.tracker.compiled_step import write_in_compiled_code
 from jaxlog_tracking.tracker.jit import TrackedFunction
-from jaxlog_tracking.tracker.lifecycle import Lifecycle
+from jaxlog_tracking.tracker.lifecycle import BY_NUMBER, Lifecycle
 from jaxlog_tracking.tracker.options import Options
 from jaxlog_tracking.tracker.phase import OpenPhase, Phase
 from jaxlog_tracking.tracker.scan import Scanner
@@ -41,9 +44,6 @@ from jaxlog_tracking.tree.log import PyTree
 P = ParamSpec("P")
 Result = TypeVar("Result")
 Carry = TypeVar("Carry")
-
-
-_by_number: weakref.WeakValueDictionary[int, "JaxLogTracker"] = weakref.WeakValueDictionary()
 
 
 @jax.tree_util.register_pytree_node_class
@@ -142,7 +142,7 @@ class JaxLogTracker:
             flush_on_sigterm=flush_on_sigterm,
             monitor=monitor,
         )
-        self._lifecycle = Lifecycle(backend, options)
+        self._lifecycle = Lifecycle(self, backend, options)
         self._packers: dict[str, TreePacker] = {}  # for `log`, by how their selection packs
         self._write_packers = {
             replicas: TreePacker(
@@ -151,7 +151,6 @@ class JaxLogTracker:
             for replicas in (options.replicas, NO_REPLICAS)
         }
         self._overlooked: set[str] = set()
-        _by_number[self._lifecycle.number] = self
         self._lifecycle.give_warnings()
 
     def log(self, tree: PyTree, step: object = None, *, advance: bool = True) -> None:
@@ -171,7 +170,7 @@ class JaxLogTracker:
             packer = self._packers.get(window.selection.packing) or self._new_packer(window.selection)
             pushes = packer(tree, step, window, target.tape_capacity(advance))
             if step is not None and isinstance(target, OpenPhase):
-                target.labelled = True
+                target.row.has_label = True
         self._lifecycle.commit(target, pushes, advance)
 
     def _new_packer(self, selection: Selection) -> TreePacker:
@@ -327,19 +326,19 @@ class JaxLogTracker:
 
     @functools.cached_property
     def _lifecycle(self) -> Lifecycle:
-        """Only a tracker that JAX has rebuilt around a traced number lacks its own."""
+        """`__init__` sets this attribute, so only a tracker that JAX has rebuilt while tracing gets here."""
         raise JaxLogRuntimeError(
             "This tracker is an argument of a function that JAX is tracing, where it offers only scan and write. "
             "Call its other methods from the Python loop."
         )
 
     def tree_flatten(self) -> tuple[tuple[object], Settings]:
-        """For JAX. A program may be about to use the tracker, without running any of its Python code."""
+        """For JAX. This also opens the tracker, since a cached program may use it without running any Python."""
         if (address := self._passed_as) is not None:
             return (address.number,), address.settings
         if self._lifecycle.accepts_rows:
             self._lifecycle.open("A compiled function")
-        self._lifecycle.has_scanned = True
+        self._lifecycle.loops.may_be_running = not self._lifecycle.is_forked
         return (np.int32(self._lifecycle.number),), Address.of(self._lifecycle).settings
 
     @classmethod
@@ -349,7 +348,8 @@ class JaxLogTracker:
         is_known = isinstance(number, np.integer | np.ndarray | jax.Array) and not isinstance(
             number, jax.core.Tracer
         )
-        if is_known and not number.shape and (tracker := _by_number.get(int(number))) is not None:
+        lifecycle = BY_NUMBER.get(int(number)) if is_known and not number.shape else None
+        if lifecycle is not None and isinstance(tracker := lifecycle.tracker(), JaxLogTracker):
             return tracker
         tracker = object.__new__(cls)
         tracker._passed_as = Address(settings, number)
@@ -375,7 +375,7 @@ class JaxLogTracker:
     @property
     def step(self) -> int:
         """The count of steps so far."""
-        self._lifecycle.wait_for_scans()
+        self._lifecycle.loops.wait()
         return self._lifecycle.steps.count
 
     @property

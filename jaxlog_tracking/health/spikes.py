@@ -11,6 +11,8 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxlog_tracking.runs.incidents import STEPS_AFTER
+
 LEVEL_STEPS = 8
 DEVIATION_STEPS = 128
 TAIL_STEPS = 1000
@@ -65,6 +67,23 @@ class SpikeFinder:
                 curve[known + at] = scores_of(curve[at : known + at + 1], known, WARM_UP_STEPS)[1][0]
                 scores[at:] = scores_of(curve[at:], known, WARM_UP_STEPS)[0]
         return found
+
+
+class Bursts:
+    """Groups one run's spikes, so that those which follow each other closely are one incident."""
+
+    def __init__(self) -> None:
+        self._first = self._latest = -math.inf
+        self._score = 0.0
+
+    def begins_one(self, step: int, score: float) -> bool:
+        """Take the next spike. It begins an incident after a quiet time, or if it dwarfs a burst that is under way."""
+        is_new = step - self._latest > STEPS_AFTER or (
+            step - self._first > STEPS_AFTER and score > 4 * self._score
+        )
+        self._first, self._score = (step, score) if is_new else (self._first, max(score, self._score))
+        self._latest = step
+        return is_new
 
 
 def _exceeds_rounding(values: np.ndarray) -> bool:

@@ -1,17 +1,22 @@
-"""Saving on SIGTERM, without taking the signal from the handler that had it.
+"""The ways in which a process ends without a call of `close`, and what a tracker does then.
 
-`jax.distributed.initialize` installs a handler in C, behind `reached_preemption_sync_point`. The `signal` module
-neither sees nor keeps such a handler, so Python's C API is asked for it.
+`Endings` closes the tracker when the interpreter exits and, with `flush_on_sigterm=True`, saves it on SIGTERM.
+`_SigtermHook` catches that signal without taking it from the handler that had it. `jax.distributed.initialize`
+installs such a handler in C, behind `reached_preemption_sync_point`. The `signal` module neither sees nor keeps a
+handler in C, so Python's C API is asked for it.
 """
 
+import atexit
 import ctypes
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
 
 from jaxlog_tracking.errors import JaxLogRuntimeError
+from jaxlog_tracking.tracing.hooks import has_preemption_notice
 
 _get_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(
@@ -19,7 +24,54 @@ _set_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)
 )
 
 
-class SigtermHook:
+class Endings:
+    """Watches for the end of the process, on behalf of one tracker.
+
+    Args:
+        close: Closes the tracker. It is told whether the program has failed.
+        save: Saves the tracker on SIGTERM, or is `None` to leave that signal alone. It is told whether the signal is
+            about to kill the process.
+        is_busy: Whether the tracker is in the middle of something that `save` must not interrupt.
+    """
+
+    def __init__(
+        self, close: Callable[[bool], None], save: Callable[[bool], None] | None, is_busy: Callable[[], bool]
+    ) -> None:
+        self._close = close
+        self._earlier_error = getattr(sys, "last_value", None)
+        self._sigterm = None if save is None else _SigtermHook(save, is_busy)
+
+    def watch_signals(self) -> None:
+        if self._sigterm is not None:
+            self._sigterm.install()
+
+    def take_signals_back(self) -> None:
+        """`jax.distributed.initialize` may have installed its own handler since the tracker was made."""
+        if self._sigterm is not None:
+            self._sigterm.take_back()
+
+    def ignore_signals(self) -> None:
+        if self._sigterm is not None:
+            self._sigterm.remove()
+
+    def watch_exit(self) -> None:
+        """This also keeps the tracker alive until then."""
+        atexit.register(self.close_at_exit)
+
+    def ignore_exit(self) -> None:
+        atexit.unregister(self.close_at_exit)
+
+    def close_at_exit(self) -> None:
+        # At a prompt or in a notebook, an error does not end the program.
+        self._close(getattr(sys, "last_value", None) is not self._earlier_error and not hasattr(sys, "ps1"))
+
+    @property
+    def was_told_to_end(self) -> bool:
+        """Whether this process has had SIGTERM, or JAX knows that it or a peer is being preempted."""
+        return (self._sigterm is not None and self._sigterm.has_fired) or has_preemption_notice()
+
+
+class _SigtermHook:
     """On SIGTERM calls `save(fatal)`, and lets the previous handler or the default action go on.
 
     A handler interrupts the main thread anywhere, also inside the tracker. While `is_busy()`, the signal is
@@ -29,7 +81,8 @@ class SigtermHook:
         has_fired: Whether the signal has come.
     """
 
-    # The handler in C that the hooks stand in front of, and the one through which Python calls its own.
+    # Two addresses: that of the handler in C that the hooks have displaced, and that of the C function through which
+    # Python calls the handlers of the `signal` module.
     _native = _python = 0
 
     def __init__(self, save: Callable[[bool], None], is_busy: Callable[[], bool]) -> None:
@@ -45,14 +98,14 @@ class SigtermHook:
     def install(self) -> None:
         found = _get_address(signal.SIGTERM)
         self._previous = signal.signal(signal.SIGTERM, self) or signal.SIG_DFL
-        SigtermHook._python = _get_address(signal.SIGTERM)
-        if found != self._python or not isinstance(self._previous, SigtermHook):
-            SigtermHook._native = found if self._is_native(found) else 0
+        _SigtermHook._python = _get_address(signal.SIGTERM)
+        if found != self._python or not isinstance(self._previous, _SigtermHook):
+            _SigtermHook._native = found if self._is_native(found) else 0
 
     def take_back(self) -> None:
         """Get in front of a handler in C that has come since `install`. It works on any thread."""
         if self._is_native(found := _get_address(signal.SIGTERM)):
-            SigtermHook._native = found
+            _SigtermHook._native = found
             _set_address(signal.SIGTERM, self._python)
 
     def remove(self) -> None:
@@ -61,7 +114,7 @@ class SigtermHook:
         if is_installed and _is_main_thread():
             self.take_back()
             signal.signal(signal.SIGTERM, self._previous)
-            if self._native and not isinstance(self._previous, SigtermHook):
+            if self._native and not isinstance(self._previous, _SigtermHook):
                 _set_address(signal.SIGTERM, self._native)
 
     def _is_native(self, address: int) -> bool:
@@ -81,7 +134,7 @@ class SigtermHook:
                 self._save(is_fatal)
         finally:
             # A handler in C had replaced the script's own, which would not have run without the tracker either.
-            if callable(self._previous) and (not native or isinstance(self._previous, SigtermHook)):
+            if callable(self._previous) and (not native or isinstance(self._previous, _SigtermHook)):
                 self._previous(number, frame)
             elif is_fatal:
                 signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,286 @@
+"""From totals to a saved row. Every row is made here, whether it ends a window, a phase or a write.
+
+A `Draft` holds what differs between those, and `RowMaker.make` takes each draft through the same steps. It runs on
+the worker thread, in the order of the user's calls.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxlog_tracking.buffers.fold import Totals
+from jaxlog_tracking.buffers.select import Selection
+from jaxlog_tracking.errors import Once
+from jaxlog_tracking.media import Media
+from jaxlog_tracking.replicas import Replicas
+from jaxlog_tracking.rows import COUNT_KEY, SPEED_KEY, Row, Value
+from jaxlog_tracking.runs.format import PER_SECOND
+from jaxlog_tracking.tracker.alarm import NonFiniteAlarm
+from jaxlog_tracking.tracker.derived import derived
+from jaxlog_tracking.tracker.destinations import Destinations
+from jaxlog_tracking.tracker.options import Options
+
+# For each replica, its values by key.
+Values: TypeAlias = list[dict[str, Value]]
+
+
+class RowRequest(NamedTuple):
+    """How things stood on the calling thread when a row was asked for.
+
+    Attributes:
+        number: Rows are numbered in the order in which they are asked for.
+        steps_so_far: The count of steps.
+        asked: The time, by `time.perf_counter`.
+        fence: An array that is ready once the device has caught up, for when no tape shows that.
+    """
+
+    number: int
+    steps_so_far: int
+    asked: float
+    fence: jax.Array | None = None
+
+
+@dataclass(kw_only=True)
+class Draft:
+    """All that a row is made from.
+
+    Attributes:
+        selection: The tracker's own, with the prefix of the phase if the row is one's.
+        seconds: How long the row's values took to come, by which rates are divided.
+        ended: When the last of them was computed, by `time.perf_counter`.
+        steps: For a window, the number of its steps. It is `None` for any other row.
+        own_labels: Each replica's label, if the row was given one that is not the run's.
+        timings: The keys of `timer` and of `monitor=True`.
+        only: The replicas that get a row, if not all do.
+        counted: For each replica, the sums that are in the running totals already, because an earlier row of the same
+            step had them. Making the row brings this up to date.
+    """
+
+    totals: Totals
+    request: RowRequest
+    selection: Selection
+    seconds: float
+    ended: float
+    steps: int | None = None
+    own_labels: list[int] | None = None
+    media: Mapping[str, Media] = field(default_factory=dict)
+    timings: Mapping[str, float] = field(default_factory=dict)
+    only: Sequence[int] | None = None
+    counted: dict[tuple[int, str], Any] = field(default_factory=dict)
+
+
+class RowMaker:
+    """Makes rows from drafts, and remembers what one row passes on to the next.
+
+    Attributes:
+        latest: The newest value of each key. It is replaced whole, so other threads can read it without a lock.
+        labels: What rows show in place of the count.
+    """
+
+    def __init__(
+        self, options: Options, destinations: Destinations, alarm: NonFiniteAlarm, once: Once
+    ) -> None:
+        self.latest: dict[str, Any] = {}
+        self.labels = Labels(options.step_key, once)
+        self._options, self._destinations, self._alarm, self._once = options, destinations, alarm, once
+        self._running = RunningTotals(destinations.stored_totals)
+        self._described: dict[str, set[str]] = defaultdict(set)  # the keys that run.json has, by their prefix
+
+    def make(self, draft: Draft) -> Values:
+        """Make the row and hand it on. Returns its values, under their keys without a phase's prefix."""
+        values = self._finish(draft)
+        timed = self._add_timings(draft, values)
+        self._carry_totals(draft, values)
+        if self._options.derive:
+            self._derive(draft, values)
+        if draft.steps and draft.selection.excludes(SPEED_KEY):  # Only now, since `derive` may read it.
+            for own in values:
+                del own[SPEED_KEY]
+        for key, problem in sorted(draft.totals.problems.items()):
+            self._once(problem, topic=key)
+        if draft.steps is not None or any(values):
+            self._save(draft, _named(values, draft.selection), self._new_reducers(draft, timed))
+        if draft.totals.first_nonfinite:
+            self._sound_alarm(draft)
+        return values
+
+    def _finish(self, draft: Draft) -> Values:
+        """Each key's value, for every replica of the run. One that gets no row has no values."""
+        values = draft.totals.values(draft.seconds)
+        for own in values:
+            own.update(draft.media)
+            if draft.steps:
+                own[SPEED_KEY] = draft.steps / draft.seconds
+        if draft.only is None:
+            return values
+        # The totals of a write for one replica have no others.
+        return [
+            values[at % len(values)] if at in draft.only else {} for at in range(self._options.replicas.size)
+        ]
+
+    def _add_timings(self, draft: Draft, values: Values) -> list[str]:
+        """Returns the keys that were added. `include` does not apply to them, and a logged value wins over one."""
+        selection = replace(draft.selection, include=None) if draft.timings else draft.selection
+        timings = {key: x for key, x in draft.timings.items() if _is_kept(key, selection)}
+        for key in sorted(key for key in timings if any(key in own for own in values)):
+            del timings[key]
+            self._once(
+                f"{selection.with_prefix(key)!r} is logged, and is also a key of timer or monitor. Rows hold the "
+                "logged value; rename it to get both."
+            )
+        for own in values:
+            own.update(timings)
+        return list(timings)
+
+    def _carry_totals(self, draft: Draft, values: Values) -> None:
+        """Replace the sum of each cumulative key by its total since the run began."""
+        names = {key: draft.selection.with_prefix(key) for key in draft.totals.cumulative_keys()}
+        self._running.look_up(names.values())
+        for replica, own in enumerate(values):
+            for key in names.keys() & own.keys():
+                amount, earlier = own[key], draft.counted.get((replica, key), 0)
+                own[key] = self._running.add(replica, names[key], amount - earlier)
+                draft.counted[replica, key] = amount
+
+    def _derive(self, draft: Draft, values: Values) -> None:
+        for own in filter(None, values):
+            new = derived(self._options.derive, own, self._once, is_window=draft.steps is not None)
+            own.update({key: value for key, value in new.items() if _is_kept(key, draft.selection)})
+
+    def _new_reducers(self, draft: Draft, timed: Collection[str]) -> dict[str, str]:
+        """For `run.json`: the name of the reducer of each key that it does not have yet."""
+        known = self._described[draft.selection.prefix]
+        new = {key: reducer.name for key, reducer in draft.totals.reducers(known).items()}
+        new |= {key: PER_SECOND for key in sorted(timed) if key not in known}
+        known.update(new)
+        return {draft.selection.with_prefix(key): name for key, name in new.items()}
+
+    def _save(self, draft: Draft, values: Values, new_reducers: Mapping[str, str]) -> None:
+        count, replicas = draft.request.steps_so_far, self._options.replicas
+        labels, must_note = self.labels.for_row(count, draft.own_labels)
+        if labels is not None:
+            for own in values:
+                own[COUNT_KEY] = count
+        has_row = [draft.only is None or at in draft.only for at in range(replicas.size)]
+        new = by_key(values, replicas)
+        if draft.only is not None:  # The other replicas keep their values.
+            mask = np.reshape(has_row, replicas)
+            new = {key: np.where(mask, x, self.latest.get(key, math.nan)) for key, x in new.items()}
+        self.latest = self.latest | new
+        wall_time = time.time() - (time.perf_counter() - draft.ended)
+        rows = [
+            Row(labels[at] if labels else count, wall_time, own) if has_row[at] else None
+            for at, own in enumerate(values)
+        ]
+        noted: Sequence[int | None] = self.labels.current or [None] * len(rows)
+        self._destinations.add_rows(rows, new_reducers, noted if must_note else ())
+
+    def _sound_alarm(self, draft: Draft) -> None:
+        totals, request, name = draft.totals, draft.request, draft.selection.with_prefix
+        moments = {
+            # A phase counts its own calls, and the user knows only the run's steps.
+            (name(key), draft.only[0] if draft.only and not totals.replicas else replica): (
+                moment._replace(step=request.steps_so_far) if draft.steps is None else moment
+            )
+            for (key, replica), moment in totals.first_nonfinite.items()
+        }
+        self._alarm.see(request.number, moments, set(map(name, totals.local_keys)))
+
+
+def _is_kept(key: str, selection: Selection) -> bool:
+    """Whether `include` and `exclude` keep a key that the tracker makes itself, and so does not rename."""
+    return Selection(selection.include, selection.exclude).keeps(selection.with_prefix(key))
+
+
+def _named(values: Values, selection: Selection) -> Values:
+    """The values under their keys in the row."""
+    if not selection.prefix:
+        return values
+    return [{selection.with_prefix(key): value for key, value in own.items()} for own in values]
+
+
+def by_key(values: Sequence[Mapping[str, Value]], replicas: Replicas) -> dict[str, Any]:
+    """Each key's value or, with replicas, an array of them that has NaN where one is absent."""
+    if not replicas:
+        return dict(values[0])
+    keys = dict.fromkeys(key for own in values for key in own)
+    return {key: np.array([own.get(key, math.nan) for own in values]).reshape(replicas) for key in keys}
+
+
+class Labels:
+    """The numbers that rows show in place of the count, from `step=` or `step_key`.
+
+    Attributes:
+        current: Each replica's latest label, or `None` while rows show the count.
+    """
+
+    def __init__(self, step_key: str | None, once: Once) -> None:
+        self.current: list[int] | None = None
+        self._missing_step_key, self._once = step_key, once
+        self._last_row: tuple[int, list[int] | None] = -1, None  # its count and its labels
+        self._noted_count: int | None = None
+
+    def start_at(self, count: int, labels: list[int] | None) -> None:
+        self.current, self._last_row = labels, (count if count or labels else -1, labels)
+
+    def take(self, labels: list[int]) -> None:
+        """Go on with the labels of a training step."""
+        label, before = min(labels), min(self.current or [0])
+        if label < 0 and (before > 0 or label < -(2**30)):
+            self._once(
+                f"The step label is {label}: an int32 counter has most likely wrapped around at 2**31. Count in "
+                "larger units, pass a Python int, or use an int64 with jax_enable_x64.",
+                topic=Labels,
+            )
+        self.current, self._missing_step_key = labels, None
+
+    def go_without(self) -> None:
+        """No step of a window had a label, so rows show the count again."""
+        self.current = None
+        if self._missing_step_key is not None:
+            self._once(
+                f"step_key={self._missing_step_key!r} is not among the logged keys, so rows show the count of "
+                "steps. named_logs(tree) lists the keys."
+            )
+
+    def for_row(self, count: int, own: list[int] | None) -> tuple[list[int] | None, bool]:
+        """The labels of the next row, and whether the run's labels have to be stored beside it.
+
+        A resume takes the run's label from the rows of its last count. That misleads it if one of them has a label
+        of its own, or if they differ.
+        """
+        labels = own or self.current
+        if own is not None or (self._last_row[0] == count and self._last_row[1] != labels):
+            self._noted_count = count
+        self._last_row = count, labels
+        return labels, count == self._noted_count
+
+
+class RunningTotals:
+    """The sums since the run began, of the keys whose reducer is cumulative.
+
+    Args:
+        stored: Gives, for some keys, each replica's totals in the rows of a resumed run.
+    """
+
+    def __init__(self, stored: Callable[[Collection[str]], Sequence[Mapping[str, float]]]) -> None:
+        self._sums: dict[tuple[int, str], float] = {}  # by replica and key
+        self._stored = stored
+        self._looked_up: set[str] = set()
+
+    def look_up(self, keys: Collection[str]) -> None:
+        """Start the keys that are new where a resumed run had them."""
+        if new := set(keys) - self._looked_up:
+            self._looked_up |= new
+            for replica, stored in enumerate(self._stored(sorted(new))):
+                self._sums |= {(replica, key): total for key, total in stored.items()}
+
+    def add(self, replica: int, key: str, amount: float) -> float:
+        total = self._sums[replica, key] = self._sums.get((replica, key), 0) + amount
+        return total

@@ -1,0 +1,260 @@
+"""On the worker thread: folding tapes into totals, and timing them, until a row is due.
+
+`Windows` does this for the training steps. A `SingleRow` does it for the calls of one phase or one write, which stand
+outside the windows. Both end by giving a `Draft` to the `RowMaker`.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlog_tracking.buffers.fold import CompiledWrite, FetchedCalls, Totals
+from jaxlog_tracking.buffers.select import Selection
+from jaxlog_tracking.buffers.tape import Call, Tape
+from jaxlog_tracking.errors import Once, listed
+from jaxlog_tracking.media import Media
+from jaxlog_tracking.reducers.numerics import Array
+from jaxlog_tracking.replicas import NO_REPLICAS
+from jaxlog_tracking.tracker.incidents import IncidentFinder
+from jaxlog_tracking.tracker.monitor import Reading, timings_of_phase, timings_of_window
+from jaxlog_tracking.tracker.options import Options
+from jaxlog_tracking.tracker.rows import Draft, RowMaker, RowRequest, Values
+from jaxlog_tracking.tracker.worker import is_ready
+
+_LEAST_SECONDS = 1e-9
+
+
+class WindowEnd(NamedTuple):
+    """What the calling thread knows of a window when it ends it.
+
+    Attributes:
+        is_mid_step: Whether a flush ended it while a step was in progress.
+        readings: Those of the timers and the monitor, when the window began and now.
+    """
+
+    steps: int
+    is_mid_step: bool
+    readings: tuple[Reading, Reading]
+
+
+class _Ended(NamedTuple):
+    """The latest window, with the count or the labels that its row showed."""
+
+    draft: Draft
+    end: WindowEnd
+    row_steps: list[int]
+
+
+class Windows:
+    """Holds the totals of the open window, and drafts its row when it ends.
+
+    Args:
+        tracker_number: Tells this tracker's compiled writes from those of another.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        tracker_number: int,
+        row_maker: RowMaker,
+        incidents: IncidentFinder,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.options, self.row_maker, self.clock = options, row_maker, Clock()
+        self._tracker_number, self._incidents = tracker_number, incidents
+        self._notify, self._once = notify, Once(notify)
+        self._totals = Totals(options.replicas)
+        self._began = self.clock.training_time(0)
+        self._ended: _Ended | None = None
+
+    def fold(self, tapes: Sequence[Tape], request: RowRequest) -> None:
+        """Add tapes to the open window, and make the rows of the writes that ran inside their steps."""
+        labels = self.row_maker.labels
+        fetched, writes = self.fetch(tapes, self._totals)
+        for write in writes:
+            labels.current = write.labels or labels.current
+            self.make_written_row(write, request._replace(steps_so_far=write.step))
+        self._incidents.add(fetched)
+        if self._totals.labels is not None:
+            labels.take(self._totals.labels)
+
+    def end(self, tapes: Sequence[Tape], request: RowRequest, end: WindowEnd) -> None:
+        """Fold the window's last tapes, make its row, and open the next window."""
+        count, totals, labels = request.steps_so_far, self._totals, self.row_maker.labels
+        ended = self.clock.catch_up(request.asked, [request.fence, *(tape.array for tape in tapes)])
+        try:
+            self.fold(tapes, request)
+            self._incidents.end_steps(count - end.is_mid_step)
+        finally:  # A window that fails must not leak into the next.
+            self._totals = Totals(self.options.replicas, totals.stamps)
+        began, self._began = self._began, self.clock.training_time(count)
+        if totals.labels is None and not end.is_mid_step:
+            labels.go_without()
+        seconds = max(self._began - began, _LEAST_SECONDS)
+        draft = Draft(
+            totals=totals, request=request, selection=self.options.selection, seconds=seconds, ended=ended
+        )
+        row_steps, last = labels.current or [count], self._ended
+        # A flush in mid-step can give two windows the same step. The later row replaces the earlier, so it covers both.
+        if last is not None and last.row_steps == row_steps and (last.end.is_mid_step or end.is_mid_step):
+            totals.include(last.draft.totals)
+            draft.seconds, draft.counted = seconds + last.draft.seconds, last.draft.counted
+            end = end._replace(
+                steps=end.steps + last.end.steps, readings=(last.end.readings[0], end.readings[1])
+            )
+        draft.steps = end.steps
+        if end.readings[1]:
+            draft.timings = timings_of_window(*end.readings, end.steps, self.options.monitor)
+        self._ended = _Ended(draft, end, row_steps)
+        self.row_maker.make(draft)
+
+    def seconds_open(self, count: int) -> float:
+        """For how long training has gone on in the open window."""
+        return self.clock.training_time(count) + time.perf_counter() - self.clock.now - self._began
+
+    def fetch(self, tapes: Sequence[Tape], totals: Totals) -> tuple[list[FetchedCalls], list[CompiledWrite]]:
+        """Fold tapes into `totals`. Returns their calls, and the writes that ran inside those, in order."""
+        fetched = [calls for tape in tapes for calls in totals.add(tape)]
+        for first, last, error in totals.failures:
+            steps = f"step {first}" if first == last else f"steps {first} to {last}"
+            self._notify(f"The device failed, so values of {steps} are missing from their row: {error}")
+        writes, totals.writes, totals.failures = totals.writes, [], []
+        return fetched, sorted(writes, key=lambda write: write.serial)
+
+    def make_written_row(self, write: CompiledWrite, request: RowRequest) -> None:
+        """Make the row of a `tracker.write` that ran inside a compiled step."""
+        place, keys = write.place, listed(write.place.layout.order)
+        if write.tracker_number != self._tracker_number:
+            self._once(
+                f"A write of {keys} belongs to another tracker than the step that it is in, and is not logged. "
+                "Return the values from the step, and write them outside."
+            )
+            return
+        if place.has_bare_values and write.runs.max() > 1:
+            self._once(
+                f"A write of {keys} ran several times in one step, in a loop or under vmap, so its row has their "
+                "mean. Wrap the values in Log to choose how they are combined."
+            )
+        row = SingleRow(self, self.options.selection)
+        ran = [at for at in np.flatnonzero(write.runs).tolist() if place.replica in (None, at)]
+        row.only = None if len(ran) == len(write.runs) else ran
+        row.end([Tape(None, write.words, calls=[Call(place.layout, write.step, 1)])], request)
+
+
+class SingleRow:
+    """Holds the totals of one write, and drafts its row.
+
+    Args:
+        replica: The one replica that it is for, if any. The values then have no axis of replicas.
+
+    Attributes:
+        only: The replicas that get a row, if not all do.
+    """
+
+    def __init__(
+        self,
+        windows: Windows,
+        selection: Selection,
+        replica: int | None = None,
+        media: Mapping[str, Media] = {},
+    ) -> None:
+        self._windows, self._selection, self._media = windows, selection, media
+        self._totals = Totals(windows.options.replicas if replica is None else NO_REPLICAS)
+        self.only = None if replica is None else [replica]
+
+    def fold(self, tapes: Sequence[Tape], request: RowRequest) -> None:
+        for write in self._windows.fetch(tapes, self._totals)[1]:
+            self._windows.make_written_row(write, request)
+
+    def end(self, tapes: Sequence[Tape], request: RowRequest) -> Values:
+        """Fold the last tapes and make the row. Returns its values."""
+        self.fold(tapes, request)
+        return self._windows.row_maker.make(self._draft(request))
+
+    def _draft(self, request: RowRequest) -> Draft:
+        labels, runs = self._totals.labels, self._windows.options.replicas.size
+        return Draft(
+            totals=self._totals,
+            request=request,
+            selection=self._selection,
+            seconds=max(self._windows.seconds_open(request.steps_so_far), _LEAST_SECONDS),
+            ended=time.perf_counter(),
+            own_labels=labels and labels * (runs // len(labels)),
+            media=self._media,
+            only=self.only,
+        )
+
+
+class PhaseRow(SingleRow):
+    """Holds the totals of one phase, and times it. The calling thread sets the attributes before the row is made.
+
+    Attributes:
+        calls: The number of calls in the phase.
+        has_label: Whether one of them had `step=`. A `step_key` among its values does not label the row.
+        reading: That of the phase's own timers.
+    """
+
+    calls, has_label, _began = 0, False, 0.0
+    reading: Reading = {}  # noqa: RUF012
+
+    def enter(self, count: int) -> None:
+        self._windows.clock.enter_phase(count)
+        self._began = self._windows.clock.now
+
+    def leave(self, count: int) -> None:
+        self._windows.clock.leave_phase(count)
+
+    def _draft(self, request: RowRequest) -> Draft:
+        draft, seconds = super()._draft(request), self._windows.clock.now - self._began
+        draft.seconds = max(seconds, _LEAST_SECONDS)
+        draft.own_labels = draft.own_labels if self.has_label else None
+        draft.timings = timings_of_phase(self.reading, self.calls, seconds, self._windows.options.monitor)
+        return draft
+
+
+class Clock:
+    """Times training as the device sees it, although Python runs ahead of the device and phases come in between.
+
+    Attributes:
+        now: When the device reached the point that `catch_up` was last asked about, by `time.perf_counter`.
+    """
+
+    def __init__(self) -> None:
+        self.now = time.perf_counter()
+        self._lag = 0.0  # how far the device was behind the training thread
+        self._open_phases = 0
+        self._paused: tuple[float, int] | None = None  # when the first open phase began, and at which count
+        self._in_phases = 0.0
+
+    def catch_up(self, asked: float, arrays: Iterable[Array]) -> float:
+        """Wait for arrays that were dispatched at the time `asked`, and return the time at which they were ready.
+
+        If they are ready already, that time is not known, and the device is taken to have lagged as it did before.
+        """
+        waited = False
+        for array in arrays:
+            if not is_ready(array):
+                waited = True
+                with contextlib.suppress(RuntimeError):  # Folding reports a failure.
+                    array.block_until_ready()
+        self.now = max(self.now, min(time.perf_counter(), math.inf if waited else asked + self._lag))
+        self._lag = self.now - asked
+        return self.now
+
+    def training_time(self, count: int) -> float:
+        """The time, less that spent in phases. A phase is not taken off if steps were made during it."""
+        return (self._paused[0] if self._paused and self._paused[1] == count else self.now) - self._in_phases
+
+    def enter_phase(self, count: int) -> None:
+        self._open_phases += 1
+        if self._paused is None or self._paused[1] != count:
+            self._paused = self.now, count
+
+    def leave_phase(self, count: int) -> None:
+        self._open_phases -= 1
+        if not self._open_phases:
+            self._in_phases, self._paused = self.now - self.training_time(count), None
