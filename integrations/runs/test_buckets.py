@@ -111,7 +111,9 @@ def test_outages_and_the_bytes_uploaded(s3, monkeypatch):
         warnings.simplefilter("always")
         for step in range(1, 15):
             s3.is_refusing = 10 <= step < 12
-            monkeypatch.setattr(tracker._lifecycle._writer, "_timeout", 0.05 if step == 10 else 60)
+            monkeypatch.setattr(
+                tracker._lifecycle.destinations.writer, "_timeout", 0.05 if step == 10 else 60
+            )
             tracker.log({str(key): rng.random() for key in range(20 * step)})
             tracker.flush()
         tracker.log({"0": 1.0})
@@ -141,7 +143,7 @@ def test_a_silent_bucket_holds_nothing_up_and_this_node_uploads_the_rest_later(s
     finally:
         s3.is_refusing = True
         s3.answering.set()
-        tracker._lifecycle._writer._thread.join()
+        tracker._lifecycle.destinations.writer._thread.join()
         s3.is_refusing = False
     assert not s3.fs.exists("bucket/silent/metrics.csv")
     JaxLogTracker(dir=tracker.url, resume=True).close()

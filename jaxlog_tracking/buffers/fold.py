@@ -312,9 +312,9 @@ class Totals:
         return list(map(int, labels)) if state.counted.all() else None
 
     def _note_writes(self, place: WriteLayout, calls: FetchedCalls, words: Array) -> None:
-        stamps = words[..., place.stamp]
-        for at in np.flatnonzero(stamps[..., 0].any(1)).tolist():
-            own, (runs, numbers) = words[at, :, place.words], stamps[at].T
+        receipts = words[..., place.receipt]
+        for at in np.flatnonzero(receipts[..., 0].any(1)).tolist():
+            own, (runs, numbers) = words[at, :, place.words], receipts[at].T
             labels = self._labels_of(calls, at)
             self.writes.append(
                 CompiledWrite(

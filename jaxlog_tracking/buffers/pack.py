@@ -117,7 +117,7 @@ class WriteLayout(NamedTuple):
 
     layout: Layout
     words: slice
-    stamp: slice  # its receipt, two words: how often it ran in the step, and the number of its tracker
+    receipt: slice  # its receipt, two words: how often it ran in the step, and the number of its tracker
     replica: int | None
     has_bare_values: bool
 

@@ -204,11 +204,11 @@ class KeyBook:
                     f"{key!r} was logged with reduce={both[0]!r}, and now with reduce={both[1]!r}. A key keeps "
                     f"its reducer: use another name, or reduce={both!r} for a key each."
                 )
-        self.count_keys(layout.renamed_from)
+        self.add_run_keys(layout.renamed_from)
         self._reducers.update(layout.reducers)
         layout.admitted_by = self
 
-    def count_keys(self, renamed_from: Mapping[str, str]) -> None:
+    def add_run_keys(self, renamed_from: Mapping[str, str]) -> None:
         """Add keys to those of the run, unless that passes the limit or one key would have two sources."""
         new: dict[str, str] = {}
         for key, source in renamed_from.items():

@@ -31,5 +31,3 @@ Words that these modules share:
 - The *manifest* is the contents of `run.json`.
 - A *backend* is the class for one service, such as W&B. A *mirror* is one backend following one run folder.
 """
-
-from jaxlog_tracking.runs.sources import foreign_csv as foreign_csv

@@ -101,7 +101,7 @@ class FolderSetup:
         self.replicas = replicas
         self.name, self.project, self.resume, self.overwrite = name, project, resume, overwrite
         self._folders = self.folders_in(self.dir)
-        self._configs, self._step_key = self.snapshot(config), step_key
+        self._configs, self._step_key = self.snapshot_configs(config), step_key
 
     def folders_in(self, dir: Path) -> list[Path]:
         """The run folders that this tracker would write if its `dir` were the given one."""
@@ -201,7 +201,7 @@ class FolderSetup:
             manifest.name, manifest.group, manifest.replica = f"{name}-{index}", name, index
         return manifest
 
-    def snapshot(self, config: object) -> list[Config | None]:
+    def snapshot_configs(self, config: object) -> list[Config | None]:
         """A JSON copy of the config for each run folder. With replicas, `config` may be a list with one for each."""
         if not self.replicas or type(config) not in (list, tuple):
             return [None if config is None else snapshot_config(config)] * len(self._folders)

@@ -56,7 +56,7 @@ class RunWriter:
     Attributes:
         folders: Empty until `open`, before which nothing on disk changes.
         start_count: The count of steps from which training goes on. `check` sets it, and `open` sets it again.
-        kept: For each folder of a resumed run, the count at its last row and the number of lines in `metrics.csv`.
+        resumed_ends: For each folder of a resumed run, the count at its last row and the number of lines in `metrics.csv`.
         start_labels: Each folder's label at `start_count`, or `None` if the run had no labels then.
     """
 
@@ -113,7 +113,7 @@ class RunWriter:
 
     def _start_from(self, runs: Sequence[Progress]) -> None:
         furthest = max(runs, key=lambda run: run.count)
-        self.kept = [(run.count, run.lines) for run in runs]
+        self.resumed_ends = [(run.count, run.lines) for run in runs]
         self.start_count = furthest.count if self._setup.start_step is None else self._setup.start_step
         # A kill can leave some folders a row behind. Those take the label of the one that got furthest.
         labels = [run.label if run.count == furthest.count else furthest.label for run in runs]

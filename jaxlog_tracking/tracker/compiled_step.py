@@ -1,6 +1,6 @@
 """Gathers what one step of `tracker.jit` or `tracker.scan` logs, and implements `tracker.write` in compiled code.
 
-All of this runs while JAX traces. `StepValues` runs the user's step under a collector, adds the `Log` nodes that it
+All of this runs while JAX traces. `TracedStep` runs the user's step under a collector, adds the `Log` nodes that it
 returns, and packs everything into the step's words.
 
 `write_in_compiled_code` has two ways. Inside such a step, it records its values, each with a `WritePart` that keeps
@@ -62,9 +62,7 @@ class _Step(NamedTuple):
     """The compiled step that is being traced."""
 
     call: str | None  # such as "tracker.jit"; `None` if the step does not advance the count
-    tracker_number: (
-        int | None
-    )  # `None` if the tracker is an argument of compiled code, so its number is traced
+    tracker_number: int | None  # `None` if the tracker is an argument, so its number is traced
 
 
 # JAX includes this in the keys of its caches, since a function that writes is traced differently inside a step.
@@ -86,7 +84,7 @@ def outer_step(address: Address) -> str | None:
 
 
 @dataclass
-class StepValues:
+class TracedStep:
     """What one trace of a compiled step logs: its `record` calls, and the `Log` nodes that it returns."""
 
     selection: Selection
@@ -177,11 +175,7 @@ def write_in_compiled_code(address: Address, tree: PyTree, step: object, replica
         return pack(marked_values(sites, leaves, replicas), label, settings.selection, replicas, fused=True)
 
     def receive(lifecycle: Lifecycle, layout: Layout, words: np.ndarray) -> bool:
-        # Once a scan has been stopped early, the count stands still, and all later writes would land on one row.
-        if not lifecycle.has_cut_a_scan:
-            lifecycle.steps.write_fetched(words[:, 0], layout, replica)
-            lifecycle.scanned_rows = lifecycle.steps.rows
-        return False
+        return lifecycle.loops.receive_write(layout, words[:, 0], replica)
 
     outgoing = jax.lax.stop_gradient(either_way(_WRITE, pack_write, settings.replicas))
     channel = Channel(_WRITE, address, outgoing)

@@ -134,9 +134,9 @@ class Destinations:
         writer = self.writer
         stored = [
             latest_values(folder.path, keys, lines)
-            for folder, (_, lines) in zip(writer.folders, writer.kept, strict=False)
+            for folder, (_, lines) in zip(writer.folders, writer.resumed_ends, strict=False)
         ]
-        if any(stored) and (count := min(count for count, _ in writer.kept)) < writer.start_count:
+        if any(stored) and (count := min(count for count, _ in writer.resumed_ends)) < writer.start_count:
             self._notify(
                 f"The total of {', '.join(map(repr, keys))} lacks steps {count + 1} to {writer.start_count}, which no "
                 "row of the resumed run holds. Call tracker.flush() before each checkpoint."

@@ -22,7 +22,7 @@ from jaxlog_tracking.stateful.transforms import CellFunction, Operand
 from jaxlog_tracking.tracing.in_place import Mutables, holds_nnx_objects, run_tracking_changes
 from jaxlog_tracking.tracing.primitives import no_collector
 from jaxlog_tracking.tracker.channel import Address
-from jaxlog_tracking.tracker.compiled_step import STILL_COMPILED, StepValues, nothing_to_log, step_of
+from jaxlog_tracking.tracker.compiled_step import STILL_COMPILED, TracedStep, nothing_to_log, step_of
 from jaxlog_tracking.tracker.lifecycle import Lifecycle
 from jaxlog_tracking.tracker.phase import OpenPhase
 from jaxlog_tracking.tracker.steps import Steps
@@ -240,7 +240,7 @@ class _CompiledStep:
                 (result, written, _), changes, _ = run(*args, **kwargs)
             return Words(Layout(), None), self._outputs(result, (written, changes))
         options = self._lifecycle.options
-        step = StepValues(self._selection, options.step_key)
+        step = TracedStep(self._selection, options.step_key)
         (result, written, cell_logs), changes, changed = step.run(run, args, kwargs, options.replicas)
         step.add_logs(result)
         step.add_logs(cell_logs)

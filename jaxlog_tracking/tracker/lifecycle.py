@@ -144,7 +144,7 @@ class Lifecycle:
         return (current_phase(self.steps) or self._monitor).timers.named(name)
 
     def update_config(self, values: object) -> None:
-        configs = self.options.folder.snapshot(values)
+        configs = self.options.folder.snapshot_configs(values)
         if self.begin("tracker.update_config") is not None:
             self.destinations.update_config(configs)
         self.give_warnings()

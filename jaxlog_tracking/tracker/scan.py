@@ -23,7 +23,7 @@ from jaxlog_tracking.tracing.primitives import no_collector
 from jaxlog_tracking.tracker.channel import Address, Channel, Either, either_way
 from jaxlog_tracking.tracker.compiled_step import (
     STILL_COMPILED,
-    StepValues,
+    TracedStep,
     nothing_to_log,
     outer_step,
     step_of,
@@ -131,7 +131,7 @@ class Scanner:
         settings, carry, outgoing = self._address.settings, given.whole(), None
         with step_of("tracker.scan", self._address):
             if settings.aggregates:
-                step = StepValues(settings.selection, settings.step_key)
+                step = TracedStep(settings.selection, settings.step_key)
                 carry, y = _pair(step.run(f, (carry, x), {}, replicas=NO_REPLICAS))
                 step.add_logs(carry)
                 step.add_logs(y)
@@ -143,7 +143,7 @@ class Scanner:
                     carry, y = _pair(f(carry, x))
         return _next_carry(given, carry), (prune_logs(y)[0], outgoing)
 
-    def _pack(self, step: StepValues, replicas: Replicas) -> Words:
+    def _pack(self, step: TracedStep, replicas: Replicas) -> Words:
         if replicas and step.has_records:
             raise JaxLogValueError(
                 f"With replicas={replicas}, the records and writes in tracker.scan need the vmap over "

@@ -217,7 +217,7 @@ class JaxLogTracker:
         for push in pushes if media else ():
             for key, path in push.layout.paths.items():
                 claims.claim(key, path)
-        window.book.count_keys({key: source for key, (source, _) in media.items()})
+        window.book.add_run_keys({key: source for key, (source, _) in media.items()})
         window.add(pushes, 0)
         lifecycle.steps.write(window, replica, {key: value for key, (_, value) in media.items()})
         lifecycle.give_warnings()

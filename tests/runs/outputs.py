@@ -58,8 +58,8 @@ class Driver:
         return row
 
     def write_rows(self, rows, reducers=None):
-        self._lifecycle._write_rows(rows, reducers or {})
-        self._lifecycle._pass_rows_on()
+        self._lifecycle.destinations.add_rows(rows, reducers or {})
+        self._lifecycle.destinations.pass_on()
 
 
 class Recorder(Backend):

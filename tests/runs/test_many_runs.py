@@ -96,7 +96,7 @@ def test_the_summary_has_a_row_for_each_run(mixed):
         np.testing.assert_array_equal(mixed.summary(stat)["x"][:2], wanted)
     for key in mixed[-1].keys:
         np.testing.assert_equal(mixed.summary()[key][3], read_run("runs/d").series(key)[1][-1])
-    with pytest.raises(ValueError, match=r"'last', 'min', 'max'(,| and) 'mean', and got 'best'"):
+    with pytest.raises(ValueError, match=r"'last', 'min', 'max' and 'mean', and got 'best'"):
         mixed.summary("best")
 
 

@@ -165,7 +165,7 @@ def test_forked_child_that_exits_normally_writes_nothing():
             sys.exit()
         os.wait()
         assert files() == before
-        from jaxlog_tracking.runs.writer import FolderLock
+        from jaxlog_tracking.runs.lock import FolderLock
         try:
             FolderLock(tracker.dir).check()
         except FileExistsError:

@@ -86,7 +86,7 @@ def test_a_column_called_step_is_kept_as_the_count():
         (
             "Trial\n" + TUNE.replace(",", ";"),
             None,
-            r"Candidates: 'training_iteration'(,| and) 'timestamp'\.$",
+            r"Candidates: 'training_iteration' and 'timestamp'\.$",
         ),
         ("a,b\n0.5,1\n0.25,1\n", None, "No column counts up"),
         (BASELINES, "total_timesteps", "'total_timesteps' column. Did you mean 'time/total_timesteps'"),

@@ -81,7 +81,7 @@ def test_memory_does_not_grow_within_a_window_or_across_windows():
             # Steps gather for the search for incidents, and a clock decides how many are waiting now.
             worker = tracker._lifecycle._worker
             worker.mark().wait()
-            worker.call(tracker._lifecycle.row_maker.look_for_incidents, None)
+            worker.call(tracker._lifecycle.incidents.search)
             worker.mark().wait()
             gc.collect()
             return np.array([len(gc.get_objects()), len(jax.live_arrays())])

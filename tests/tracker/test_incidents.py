@@ -7,9 +7,9 @@ import pytest
 
 from jaxlog_tracking import Backend, ConsoleBackend, JaxLogError, JaxLogTracker, JaxLogWarning, Log
 from jaxlog_tracking.buffers import history
+from jaxlog_tracking.health.spikes import SpikeFinder
 from jaxlog_tracking.runs.incidents import read_incidents
 from jaxlog_tracking.tracker import incidents
-from jaxlog_tracking.tracker.spikes import SpikeFinder
 from tests.runs.outputs import wait_until
 from tests.tracker.helpers import run_script
 

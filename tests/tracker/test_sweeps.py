@@ -20,7 +20,7 @@ from jaxlog_tracking import (
     record,
     scope,
 )
-from jaxlog_tracking.tracker import scan
+from jaxlog_tracking.tracker import loops
 from tests.tracker.helpers import compilations, rows, table
 
 
@@ -279,7 +279,7 @@ def test_inside_jit_it_stops_with_all_later_loops_and_the_next_call_raises(repli
 
 
 def test_a_while_loop_that_waits_for_a_stopped_loop_ends_and_the_run_has_failed(monkeypatch):
-    monkeypatch.setattr(scan, "_MOST_STOPPED_LOOPS", 5)
+    monkeypatch.setattr(loops, "MOST_STOPPED_LOOPS", 5)
     tracker = JaxLogTracker(every=10, on_nonfinite="raise")
 
     def stretch(count):
