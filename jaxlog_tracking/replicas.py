@@ -1,5 +1,6 @@
 """`Replicas`: the independent runs, such as vmapped seeds, that the leading axes of every logged value index."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -24,7 +25,7 @@ class Replicas(tuple[int, ...]):
         sizes = argument if isinstance(argument, tuple | list) and argument else [argument]
         return cls(check_count("replicas", size, 1) for size in sizes)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The number of runs. They are numbered in row-major order."""
         return math.prod(self)

@@ -121,7 +121,7 @@ class CompiledWrite(NamedTuple):
 
     Attributes:
         words: Its own, with the axes (replica, word).
-        runs: How often it ran, for each replica.
+        times: How often it ran, for each replica.
         labels: The step's own, if it has any.
     """
 
@@ -129,7 +129,7 @@ class CompiledWrite(NamedTuple):
     step: int
     serial: int
     words: Array
-    runs: Array
+    times: Array
     tracker_number: int
     labels: list[int] | None
 
@@ -314,11 +314,11 @@ class Totals:
     def _note_writes(self, place: WriteLayout, calls: FetchedCalls, words: Array) -> None:
         receipts = words[..., place.receipt]
         for at in np.flatnonzero(receipts[..., 0].any(1)).tolist():
-            own, (runs, numbers) = words[at, :, place.words], receipts[at].T
+            own, (times, numbers) = words[at, :, place.words], receipts[at].T
             labels = self._labels_of(calls, at)
             self.writes.append(
                 CompiledWrite(
-                    place, calls.steps[at], calls.serials[at], own, runs, int(numbers.max()), labels
+                    place, calls.steps[at], calls.serials[at], own, times, int(numbers.max()), labels
                 )
             )
 

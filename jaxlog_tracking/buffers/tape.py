@@ -30,6 +30,7 @@ from jaxlog_tracking.tree.log import as_reduce
 
 MAX_CALLS = 512
 _MIN_CALLS = 32
+_MOST_TAPES = 64
 _MAX_WORDS = 2**20
 
 # If a step fails on the device, all later versions of the tape's array are unreadable. So earlier versions are kept
@@ -275,7 +276,7 @@ class Window:
             tape.fallback_every = 1 + array.size * (tape.free_words // max(1, width)) // _FALLBACK_WORDS
         if writer is not None:
             writer.spare = array
-        self.crowded |= writer in self._open or len(self.tapes) >= 64
+        self.crowded |= writer in self._open or len(self.tapes) >= _MOST_TAPES
         self.tapes.append(tape)
         self._open[writer] = tape
         return tape

@@ -233,10 +233,10 @@ class RunFolder:
             self._incident_file.check()
             self._incident_file.append(format_incident(self._unsaved_incidents[0]))
             self._unsaved_incidents.popleft()
-        if self._new_cells.size and (final or self._may_rewrite(self._table.size)):
+        if self._new_cells.size and (final or self._spend_on_rewrite(self._table.size)):
             self._widen(())
         reducers_size = _BYTES_PER_VALUE * len(self.manifest.reducers)
-        if self._manifest_is_stale or (self._has_new_reducers and self._may_rewrite(reducers_size)):
+        if self._manifest_is_stale or (self._has_new_reducers and self._spend_on_rewrite(reducers_size)):
             with self._lock:
                 text = fmt.format_manifest(self.manifest)
                 self._manifest_is_stale = self._has_new_reducers = False
@@ -246,7 +246,7 @@ class RunFolder:
                 self._manifest_is_stale = True
                 raise
 
-    def _may_rewrite(self, size: int) -> bool:
+    def _spend_on_rewrite(self, size: int) -> bool:
         """Whether the budget covers rewriting a file of `size` bytes. If it does, the cost is deducted."""
         if self._rewrite_budget < size + _REWRITE_OVERHEAD:
             return False
@@ -291,7 +291,7 @@ class RunFolder:
         Until then, the cells of those keys go to `new_cells.jsonl`, each with the number of its line.
         """
         new = [{key: number for key, number in own.items() if key not in self._key_set} for own in numbers]
-        if any(new) and self._may_rewrite(self._table.size):
+        if any(new) and self._spend_on_rewrite(self._table.size):
             self._widen(key for cells in new for key in cells)
         elif any(new):
             first = self.saved_lines - self._lines_left_behind.metrics
@@ -300,7 +300,7 @@ class RunFolder:
             self._new_cells.append(lines)
             self._rewrite_budget += _REWRITES_PER_BYTE * len(lines)
 
-    def draft_merged(self, deadline: float) -> Callable[[], object]:
+    def prepare_merged(self, deadline: float) -> Callable[[], object]:
         """Write a copy of `metrics.csv` with one line per step, and return a function that puts it in place.
 
         These are two stages because a mirror that is catching up still reads the unmerged file by line number.

@@ -56,7 +56,7 @@ class RunWriter:
     Attributes:
         folders: Empty until `open`, before which nothing on disk changes.
         start_count: The count of steps from which training goes on. `check` sets it, and `open` sets it again.
-        resumed_ends: For each folder of a resumed run, the count at its last row and the number of lines in `metrics.csv`.
+        resumed_ends: For each folder of a resumed run, the count at its last row and the number of its lines.
         start_labels: Each folder's label at `start_count`, or `None` if the run had no labels then.
     """
 
@@ -265,7 +265,7 @@ class RunWriter:
             with self._reporting_merge_errors():
                 for folder in self.folders:
                     if not folder.progress.merged and saved and not self._is_displaced:
-                        commits.append(folder.draft_merged(deadline))
+                        commits.append(folder.prepare_merged(deadline))
             yield
             was_uninterrupted = True
         finally:  # Also after a Ctrl-C that ends the wait for the mirrors.

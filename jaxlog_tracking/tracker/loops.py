@@ -23,7 +23,8 @@ from jaxlog_tracking.tracker.alarm import NonFiniteAlarm
 from jaxlog_tracking.tracker.steps import Steps
 from jaxlog_tracking.tracker.worker import Worker
 
-# A `while_loop` that waits for the carry of a stopped loop would never end. So after this many, loops run again.
+# A stopped loop returns its carry unchanged, so a `while_loop` around it that waits for a change would never end.
+# After this many have been stopped, loops therefore run again.
 MOST_STOPPED_LOOPS = 10_000
 
 
@@ -31,7 +32,7 @@ class RunningLoops:
     """One tracker's compiled loops. The methods for callbacks return whether the loop has to stop.
 
     Attributes:
-        may_be_running: Whether any program can call back at all. Until then, nothing has to wait for one.
+        may_be_running: False until a loop or a compiled write has been traced, so that other programs never wait.
         was_stopped: Whether a loop has been stopped for a NaN that is yet to be raised.
     """
 
@@ -50,7 +51,7 @@ class RunningLoops:
         self.report_early_end()
         self._steps_owed = steps
         InterruptRelay.set_installed(steps > 0)
-        return self._must_stop()
+        return self._answer()
 
     def receive_steps(self, layout: Layout, words: np.ndarray) -> bool:
         """In a callback: a chunk of steps, whose words have the axes (replica, step, word)."""
@@ -63,7 +64,7 @@ class RunningLoops:
                 self._notify(str(error))
         self._steps.add_fetched(words, layout)
         self._steps_owed -= words.shape[1]
-        return self._must_stop()
+        return self._answer()
 
     def receive_write(self, layout: Layout, words: np.ndarray, replica: int | None) -> bool:
         """In a callback: a write outside any step, whose words have the axes (replica, word)."""
@@ -73,7 +74,8 @@ class RunningLoops:
             self._last_row = self._steps.rows
         return False
 
-    def _must_stop(self) -> bool:
+    def _answer(self) -> bool:
+        """End a callback: decide whether the loop has to stop, and take note if it stops or has ended."""
         must_stop = self._steps_owed > 0 and self._has_error()
         if must_stop and self._stopped < MOST_STOPPED_LOOPS:
             self._steps_owed, self.was_stopped = 0, True
@@ -110,7 +112,10 @@ class RunningLoops:
         self._steps_owed = 0
 
     def take_last_row(self) -> int:
-        """The number of the last row that loops have asked for since the last call, or 0. If NaNs raise, it is made."""
+        """The number of the last row that loops have asked for since the last call, or 0.
+
+        With `on_nonfinite="raise"`, this waits until that row has been made.
+        """
         row, self._last_row = self._last_row, 0
         if row and self._alarm.raises:
             self._worker.mark().wait()
@@ -125,7 +130,8 @@ class InterruptRelay:
     """A SIGINT handler for while a loop runs on the main thread, as it does on a CPU.
 
     There, Python handles a Ctrl-C inside a callback, and JAX turns whatever a callback raises into its own error.
-    No code of ours need be on the stack to turn it back, so a trace function raises it again in the caller's frame.
+    The loop may be inside the user's own `jax.jit`, where the tracker has no frame in which to catch that error. So
+    a trace function raises the `KeyboardInterrupt` again, in the frame that called the compiled program.
     """
 
     def __init__(self, previous: Callable[[int, FrameType | None], object]) -> None:

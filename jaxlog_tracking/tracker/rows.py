@@ -37,7 +37,8 @@ class RowRequest(NamedTuple):
         number: Rows are numbered in the order in which they are asked for.
         steps_so_far: The count of steps.
         asked: The time, by `time.perf_counter`.
-        fence: An array that is ready once the device has caught up, for when no tape shows that.
+        fence: An array that is ready once the device has done all that it had been given by then. A tape serves as
+            well, so it is needed only if the last call put nothing on one.
     """
 
     number: int
@@ -58,8 +59,8 @@ class Draft:
         own_labels: Each replica's label, if the row was given one that is not the run's.
         timings: The keys of `timer` and of `monitor=True`.
         only: The replicas that get a row, if not all do.
-        counted: For each replica, the sums that are in the running totals already, because an earlier row of the same
-            step had them. Making the row brings this up to date.
+        counted: By replica and key, how much of these totals has been added to the running totals. Making the row
+            fills it in. A row that replaces an earlier one starts with that row's, so that nothing is added twice.
     """
 
     totals: Totals
@@ -91,12 +92,13 @@ class RowMaker:
         self._options, self._destinations, self._alarm, self._once = options, destinations, alarm, once
         self._running = RunningTotals(destinations.stored_totals)
         self._described: dict[str, set[str]] = defaultdict(set)  # the keys that run.json has, by their prefix
+        self._described_timings: set[str] = set()
 
     def make(self, draft: Draft) -> Values:
         """Make the row and hand it on. Returns its values, under their keys without a phase's prefix."""
         values = self._finish(draft)
-        timed = self._add_timings(draft, values)
         self._carry_totals(draft, values)
+        timed = self._add_timings(draft, values)
         if self._options.derive:
             self._derive(draft, values)
         if draft.steps and draft.selection.excludes(SPEED_KEY):  # Only now, since `derive` may read it.
@@ -119,10 +121,9 @@ class RowMaker:
                 own[SPEED_KEY] = draft.steps / draft.seconds
         if draft.only is None:
             return values
-        # The totals of a write for one replica have no others.
-        return [
-            values[at % len(values)] if at in draft.only else {} for at in range(self._options.replicas.size)
-        ]
+        if not draft.totals.replicas:  # The values of a write for one replica have no axis of replicas.
+            values *= self._options.replicas.size
+        return [own if at in draft.only else {} for at, own in enumerate(values)]
 
     def _add_timings(self, draft: Draft, values: Values) -> list[str]:
         """Returns the keys that were added. `include` does not apply to them, and a logged value wins over one."""
@@ -157,9 +158,11 @@ class RowMaker:
         """For `run.json`: the name of the reducer of each key that it does not have yet."""
         known = self._described[draft.selection.prefix]
         new = {key: reducer.name for key, reducer in draft.totals.reducers(known).items()}
-        new |= {key: PER_SECOND for key in sorted(timed) if key not in known}
         known.update(new)
-        return {draft.selection.with_prefix(key): name for key, name in new.items()}
+        timings = {draft.selection.with_prefix(key) for key in timed} - self._described_timings
+        self._described_timings |= timings
+        named = {draft.selection.with_prefix(key): name for key, name in new.items()}
+        return named | dict.fromkeys(sorted(timings), PER_SECOND)
 
     def _save(self, draft: Draft, values: Values, new_reducers: Mapping[str, str]) -> None:
         count, replicas = draft.request.steps_so_far, self._options.replicas
@@ -182,9 +185,9 @@ class RowMaker:
         self._destinations.add_rows(rows, new_reducers, noted if must_note else ())
 
     def _sound_alarm(self, draft: Draft) -> None:
+        """Report the NaNs by the run's keys, replicas and steps. A phase or a write has its own of each."""
         totals, request, name = draft.totals, draft.request, draft.selection.with_prefix
         moments = {
-            # A phase counts its own calls, and the user knows only the run's steps.
             (name(key), draft.only[0] if draft.only and not totals.replicas else replica): (
                 moment._replace(step=request.steps_so_far) if draft.steps is None else moment
             )
@@ -222,12 +225,14 @@ class Labels:
 
     def __init__(self, step_key: str | None, once: Once) -> None:
         self.current: list[int] | None = None
-        self._missing_step_key, self._once = step_key, once
+        self._unseen_step_key, self._once = step_key, once
         self._last_row: tuple[int, list[int] | None] = -1, None  # its count and its labels
         self._noted_count: int | None = None
 
     def start_at(self, count: int, labels: list[int] | None) -> None:
-        self.current, self._last_row = labels, (count if count or labels else -1, labels)
+        self.current = labels
+        if count or labels:  # The run is resumed, and has rows at this count.
+            self._last_row = count, labels
 
     def take(self, labels: list[int]) -> None:
         """Go on with the labels of a training step."""
@@ -238,22 +243,22 @@ class Labels:
                 "larger units, pass a Python int, or use an int64 with jax_enable_x64.",
                 topic=Labels,
             )
-        self.current, self._missing_step_key = labels, None
+        self.current, self._unseen_step_key = labels, None
 
     def go_without(self) -> None:
         """No step of a window had a label, so rows show the count again."""
         self.current = None
-        if self._missing_step_key is not None:
+        if self._unseen_step_key is not None:
             self._once(
-                f"step_key={self._missing_step_key!r} is not among the logged keys, so rows show the count of "
+                f"step_key={self._unseen_step_key!r} is not among the logged keys, so rows show the count of "
                 "steps. named_logs(tree) lists the keys."
             )
 
     def for_row(self, count: int, own: list[int] | None) -> tuple[list[int] | None, bool]:
-        """The labels of the next row, and whether the run's labels have to be stored beside it.
+        """The labels of the next row, and whether the run's labels have to be noted in `labels.jsonl`.
 
-        A resume takes the run's label from the rows of its last count. That misleads it if one of them has a label
-        of its own, or if they differ.
+        Without such a note, a resume takes the run's label from the rows of its last count. That would be wrong if one
+        of those rows has a label of its own, or if their labels differ.
         """
         labels = own or self.current
         if own is not None or (self._last_row[0] == count and self._last_row[1] != labels):

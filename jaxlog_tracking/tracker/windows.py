@@ -88,13 +88,13 @@ class Windows:
         ended = self.clock.catch_up(request.asked, [request.fence, *(tape.array for tape in tapes)])
         try:
             self.fold(tapes, request)
-            self._incidents.end_steps(count - end.is_mid_step)
+            self._incidents.end_steps(count - 1 if end.is_mid_step else count)
         finally:  # A window that fails must not leak into the next.
             self._totals = Totals(self.options.replicas, totals.stamps)
-        began, self._began = self._began, self.clock.training_time(count)
+        now = self.clock.training_time(count)
+        seconds, self._began = max(now - self._began, _LEAST_SECONDS), now
         if totals.labels is None and not end.is_mid_step:
             labels.go_without()
-        seconds = max(self._began - began, _LEAST_SECONDS)
         draft = Draft(
             totals=totals, request=request, selection=self.options.selection, seconds=seconds, ended=ended
         )
@@ -107,14 +107,14 @@ class Windows:
                 steps=end.steps + last.end.steps, readings=(last.end.readings[0], end.readings[1])
             )
         draft.steps = end.steps
-        if end.readings[1]:
+        if any(end.readings):
             draft.timings = timings_of_window(*end.readings, end.steps, self.options.monitor)
         self._ended = _Ended(draft, end, row_steps)
         self.row_maker.make(draft)
 
     def seconds_open(self, count: int) -> float:
         """For how long training has gone on in the open window."""
-        return self.clock.training_time(count) + time.perf_counter() - self.clock.now - self._began
+        return self.clock.training_time(count) + time.perf_counter() - self.clock.reached - self._began
 
     def fetch(self, tapes: Sequence[Tape], totals: Totals) -> tuple[list[FetchedCalls], list[CompiledWrite]]:
         """Fold tapes into `totals`. Returns their calls, and the writes that ran inside those, in order."""
@@ -127,21 +127,22 @@ class Windows:
 
     def make_written_row(self, write: CompiledWrite, request: RowRequest) -> None:
         """Make the row of a `tracker.write` that ran inside a compiled step."""
-        place, keys = write.place, listed(write.place.layout.order)
+        place = write.place  # where its words lay among the step's, and what it was called with
+        keys = listed(place.layout.order)
         if write.tracker_number != self._tracker_number:
             self._once(
                 f"A write of {keys} belongs to another tracker than the step that it is in, and is not logged. "
                 "Return the values from the step, and write them outside."
             )
             return
-        if place.has_bare_values and write.runs.max() > 1:
+        if place.has_bare_values and write.times.max() > 1:
             self._once(
                 f"A write of {keys} ran several times in one step, in a loop or under vmap, so its row has their "
                 "mean. Wrap the values in Log to choose how they are combined."
             )
         row = SingleRow(self, self.options.selection)
-        ran = [at for at in np.flatnonzero(write.runs).tolist() if place.replica in (None, at)]
-        row.only = None if len(ran) == len(write.runs) else ran
+        ran = [at for at in np.flatnonzero(write.times).tolist() if place.replica in (None, at)]
+        row.only = None if len(ran) == len(write.times) else ran
         row.end([Tape(None, write.words, calls=[Call(place.layout, write.step, 1)])], request)
 
 
@@ -176,14 +177,16 @@ class SingleRow:
         return self._windows.row_maker.make(self._draft(request))
 
     def _draft(self, request: RowRequest) -> Draft:
-        labels, runs = self._totals.labels, self._windows.options.replicas.size
+        labels = self._totals.labels
+        if labels is not None and not self._totals.replicas:
+            labels = labels * self._windows.options.replicas.size
         return Draft(
             totals=self._totals,
             request=request,
             selection=self._selection,
             seconds=max(self._windows.seconds_open(request.steps_so_far), _LEAST_SECONDS),
             ended=time.perf_counter(),
-            own_labels=labels and labels * (runs // len(labels)),
+            own_labels=labels,
             media=self._media,
             only=self.only,
         )
@@ -203,13 +206,13 @@ class PhaseRow(SingleRow):
 
     def enter(self, count: int) -> None:
         self._windows.clock.enter_phase(count)
-        self._began = self._windows.clock.now
+        self._began = self._windows.clock.reached
 
     def leave(self, count: int) -> None:
         self._windows.clock.leave_phase(count)
 
     def _draft(self, request: RowRequest) -> Draft:
-        draft, seconds = super()._draft(request), self._windows.clock.now - self._began
+        draft, seconds = super()._draft(request), self._windows.clock.reached - self._began
         draft.seconds = max(seconds, _LEAST_SECONDS)
         draft.own_labels = draft.own_labels if self.has_label else None
         draft.timings = timings_of_phase(self.reading, self.calls, seconds, self._windows.options.monitor)
@@ -220,11 +223,11 @@ class Clock:
     """Times training as the device sees it, although Python runs ahead of the device and phases come in between.
 
     Attributes:
-        now: When the device reached the point that `catch_up` was last asked about, by `time.perf_counter`.
+        reached: When the device reached the point that `catch_up` was last asked about, by `time.perf_counter`.
     """
 
     def __init__(self) -> None:
-        self.now = time.perf_counter()
+        self.reached = time.perf_counter()
         self._lag = 0.0  # how far the device was behind the training thread
         self._open_phases = 0
         self._paused: tuple[float, int] | None = None  # when the first open phase began, and at which count
@@ -241,20 +244,22 @@ class Clock:
                 waited = True
                 with contextlib.suppress(RuntimeError):  # Folding reports a failure.
                     array.block_until_ready()
-        self.now = max(self.now, min(time.perf_counter(), math.inf if waited else asked + self._lag))
-        self._lag = self.now - asked
-        return self.now
+        self.reached = max(self.reached, min(time.perf_counter(), math.inf if waited else asked + self._lag))
+        self._lag = self.reached - asked
+        return self.reached
 
     def training_time(self, count: int) -> float:
-        """The time, less that spent in phases. A phase is not taken off if steps were made during it."""
-        return (self._paused[0] if self._paused and self._paused[1] == count else self.now) - self._in_phases
+        """The time, less that spent in phases. A phase counts as training if another thread made steps during it."""
+        return (
+            self._paused[0] if self._paused and self._paused[1] == count else self.reached
+        ) - self._in_phases
 
     def enter_phase(self, count: int) -> None:
         self._open_phases += 1
         if self._paused is None or self._paused[1] != count:
-            self._paused = self.now, count
+            self._paused = self.reached, count
 
     def leave_phase(self, count: int) -> None:
         self._open_phases -= 1
         if not self._open_phases:
-            self._in_phases, self._paused = self.now - self.training_time(count), None
+            self._in_phases, self._paused = self.reached - self.training_time(count), None

@@ -337,7 +337,7 @@ def test_the_nan_message_names_the_replica():
         tracker.log({"x": np.array([np.inf, np.nan, np.nan])})
     assert [str(each.message).partition("at ")[2] for each in caught] == [
         "step 1, in 'x' of replica 1.",
-        "step 2, in 'x' of replicas 0, 2.",
+        "step 2, in 'x' of replicas 0 and 2.",
     ]
 
 
