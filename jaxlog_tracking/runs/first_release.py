@@ -32,8 +32,6 @@ class Source:
 
     def as_stored_run(self) -> StoredRun:
         table = self.table
-        # Unpickling skips `__init__`, so the manifest lacks the fields that were added later until it is made anew.
-        manifest = Manifest(**vars(self.manifest))
         columns = Columns(table.steps, table.columns, table.values, table.present)
         # The pickle does not say who wrote the CSV file, and only the tracker's own may be read line by line.
-        return StoredRun(self.path, self.folder, manifest, columns, is_foreign=True)
+        return StoredRun(self.path, self.folder, self.manifest, columns, is_foreign=True)

@@ -86,6 +86,30 @@ class _GrowingFile:
         self.size, self._may_be_torn = self.size + len(data), False
 
 
+class _KeyOrder:
+    """Keys in the order in which the program computes them, pieced together from calls that each have some."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        # A linked list, so that a call costs as much as it has keys. `None` stands for both of its ends.
+        self._before: dict[str | None, str | None] = {None: None}
+        self.add(keys)
+
+    def add(self, keys: Sequence[str]) -> bool:
+        """Put each new key in front of the one that follows it in `keys`. Returns whether there were any."""
+        size, following = len(self._before), None
+        for key in reversed(dict.fromkeys(keys)):
+            if key not in self._before:
+                self._before[key], self._before[following] = self._before[following], key
+            following = key
+        return len(self._before) > size
+
+    def as_list(self) -> list[str]:
+        keys, key = [], None
+        while (key := self._before[key]) is not None:
+            keys.append(key)
+        return keys[::-1]
+
+
 class RunFolder:
     """One open run folder, with the rows that wait to be saved in it.
 
@@ -123,7 +147,8 @@ class RunFolder:
         self._media_lines = sum(1 for _ in fmt.media_lines(path))
         self._backlog: deque[_UnsavedRow] = deque()
         self._free_bytes = self._backlog_bytes = backlog_bytes
-        self._manifest_is_stale = self._has_new_reducers = self.is_failing = False
+        self._manifest_is_stale = self._has_new_keys = self.is_failing = False
+        self._order = _KeyOrder(manifest.order)
         self._lines_left_behind = LineNumbers(0, 0)  # in the old folder, after `move_to`
         # This lock is not held while rows are written, so a slow disk does not block `add`. It is reentrant because a
         # signal handler may interrupt the thread that holds it.
@@ -187,7 +212,7 @@ class RunFolder:
         with self._lock:
             if reducers:
                 self.manifest.reducers.update(reducers)
-                self._has_new_reducers = True
+                self._has_new_keys = True
             if self.is_failing and self._backlog and unsaved.size > self._free_bytes:
                 self.dropped += 1
             else:
@@ -202,6 +227,11 @@ class RunFolder:
                         self.manifest.delivered[name], self._manifest_is_stale = row.step - 1, True
         for listener in self.listeners:
             listener(row, unsaved.size, lines)
+
+    def note_order(self, keys: Sequence[str]) -> None:
+        """Take the keys of one call, in the order in which they were computed, for the next `run.json`."""
+        with self._lock:
+            self._has_new_keys |= self._order.add(keys)
 
     def add_incident(self, incident: Incident) -> None:
         """Queue an incident for the next `save`. It may be added again once the steps after it are known."""
@@ -235,11 +265,12 @@ class RunFolder:
             self._unsaved_incidents.popleft()
         if self._new_cells.size and (final or self._spend_on_rewrite(self._table.size)):
             self._widen(())
-        reducers_size = _BYTES_PER_VALUE * len(self.manifest.reducers)
-        if self._manifest_is_stale or (self._has_new_reducers and self._spend_on_rewrite(reducers_size)):
+        keys_size = _BYTES_PER_VALUE * (len(self.manifest.reducers) + len(self.manifest.order))
+        if self._manifest_is_stale or (self._has_new_keys and self._spend_on_rewrite(keys_size)):
             with self._lock:
+                self.manifest.order = self._order.as_list()
                 text = fmt.format_manifest(self.manifest)
-                self._manifest_is_stale = self._has_new_reducers = False
+                self._manifest_is_stale = self._has_new_keys = False
             try:
                 fmt.write_whole(self.path / fmt.MANIFEST_FILE, text)
             except BaseException:

@@ -20,7 +20,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, TypeAlias
+from typing import Any, BinaryIO, Literal, TypeAlias, TypeGuard
 
 import orjson
 
@@ -28,7 +28,7 @@ from jaxlog_tracking.errors import JaxLogValueError, RunNotFoundError, warn
 from jaxlog_tracking.media import Media, media_types
 from jaxlog_tracking.rows import COUNT_KEY, Row, sort_keys
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 MANIFEST_FILE = "run.json"
 METRICS_FILE = "metrics.csv"
@@ -68,6 +68,10 @@ _OWN_FILE = re.compile(
 def is_own_file(name: str) -> bool:
     """Whether a relative path names a file that makes up a run, and not a user's file or one outside the folder."""
     return _OWN_FILE.fullmatch(name) is not None
+
+
+def is_url(path: object) -> TypeGuard[str]:
+    return isinstance(path, str) and re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://", path) is not None
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -165,6 +169,21 @@ def json_lines(path: Path) -> list[Any]:
     return [json.loads(line) for _, line in whole_lines(path)]
 
 
+@dataclass(frozen=True)
+class Parent:
+    """The run from which another was forked.
+
+    Attributes:
+        name: The parent's name at the time of the fork.
+        path: Its run folder: an absolute path, or a str for a URL, without credentials.
+        step: The count of steps up to which the fork has the parent's rows.
+    """
+
+    name: str
+    path: Path | str
+    step: int
+
+
 @dataclass
 class Manifest:
     """The contents of `run.json`.
@@ -174,7 +193,9 @@ class Manifest:
         replica: This run's index among the tracker's replicas, if it has any.
         group: The name that those replicas share.
         step_key: The key from which rows take their labels, if there is one.
+        parent: The run from which this one was forked, if any.
         reducers: The reducer of each key that has one.
+        order: The keys, in the order in which the program computes them. Formats 1 and 2 have none.
         backends: For each backend's name, the ids with which it finds this run in its service again.
         delivered: For each backend's name, the step up to which it is known to hold every row.
         added_config: What `update_config` has put into the config, which a resume keeps.
@@ -189,14 +210,22 @@ class Manifest:
     replica: int | None = None
     group: str | None = None
     step_key: str | None = None
+    parent: Parent | None = None
+    tags: list[str] = field(default_factory=list)
+    notes: str = ""
     config: dict[str, Any] = field(default_factory=dict)
     earlier_configs: list[dict[str, Any]] = field(default_factory=list)
     added_config: dict[str, Any] = field(default_factory=dict)
     reducers: dict[str, str] = field(default_factory=dict)
+    order: list[str] = field(default_factory=list)
     backends: dict[str, dict[str, Any]] = field(default_factory=dict)
     delivered: dict[str, int] = field(default_factory=dict)
     origin: dict[str, Any] = field(default_factory=dict)
     resumes: list[dict[str, Any]] = field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An earlier release's pickle lacks the fields that were added since.
+        vars(self).update(vars(Manifest()) | state)
 
 
 def is_manifest_lost(folder: Path) -> bool:
@@ -239,13 +268,23 @@ def read_manifest(folder: Path, notify: Callable[[str], None] = warn) -> Manifes
                 f"{path} has {name}={fields[name]!r:.60}, where a {type(default).__name__} belongs. Correct or "
                 "remove that field."
             )
+    if (parent := fields["parent"]) is not None:
+        try:
+            place = parent["path"] if is_url(parent["path"]) else Path(parent["path"])
+            fields["parent"] = Parent(str(parent["name"]), place, int(parent["step"]))
+        except (KeyError, TypeError, ValueError):
+            raise JaxLogValueError(
+                f"{path} has parent={parent!r:.60}, where a name, a path and a step belong. Correct or remove "
+                "that field."
+            ) from None
     return Manifest(**fields)
 
 
 def format_manifest(manifest: Manifest) -> bytes:
-    return encode(
-        json.dumps({"format_version": FORMAT_VERSION, **vars(manifest)}, indent=2, ensure_ascii=False) + "\n"
-    )
+    fields = {"format_version": FORMAT_VERSION, **vars(manifest)}
+    if parent := manifest.parent:
+        fields["parent"] = vars(parent) | {"path": str(parent.path)}
+    return encode(json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

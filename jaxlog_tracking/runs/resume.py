@@ -19,10 +19,10 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeGuard
+from typing import Self
 
 from jaxlog_tracking.errors import JaxLogError, JaxLogTypeError, JaxLogValueError, RunExistsError, check_count
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
@@ -82,8 +82,11 @@ class FolderSetup:
         overwrite: bool,
         replicas: Replicas,
         step_key: str | None = None,
+        fork_from: object = None,
+        tags: Iterable[str] | None = None,
+        notes: str | None = None,
     ) -> None:
-        for what, text in (("name", name), ("project", project)):
+        for what, text in (("name", name), ("project", project), ("notes", notes)):
             if text is not None and not isinstance(text, str):
                 raise JaxLogTypeError(f"{what} takes a str, and got {text!r}.")
         if resume and overwrite:
@@ -100,6 +103,7 @@ class FolderSetup:
         self.start_step = None if start_step is None else check_count("start_step", start_step, 0)
         self.replicas = replicas
         self.name, self.project, self.resume, self.overwrite = name, project, resume, overwrite
+        self.fork_from, self._tags, self._notes = fork_from, _check_tags(tags), notes
         self._folders = self.folders_in(self.dir)
         self._configs, self._step_key = self.snapshot_configs(config), step_key
 
@@ -191,6 +195,8 @@ class FolderSetup:
         else:
             manifest.origin = start
         manifest.status, manifest.step_key = "running", self._step_key or manifest.step_key
+        manifest.tags = list(dict.fromkeys([*manifest.tags, *self._tags]))
+        manifest.notes = self._notes or manifest.notes
         fmt.write_manifest(folder, manifest)
         return folder, manifest, progress
 
@@ -214,8 +220,15 @@ class FolderSetup:
         return [snapshot_config(one) for one in config]
 
 
-def is_url(path: object) -> TypeGuard[str]:
-    return isinstance(path, str) and re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://", path) is not None
+is_url = fmt.is_url
+
+
+def _check_tags(tags: Iterable[str] | None) -> list[str]:
+    """The tags without repeats. One str is one tag."""
+    found = [tags] if isinstance(tags, str) or not isinstance(tags, Iterable) else list(tags)
+    if tags is not None and not all(isinstance(tag, str) for tag in found):
+        raise JaxLogTypeError(f"tags takes a list of str, and got {tags!r}.")
+    return [] if tags is None else list(dict.fromkeys(map(str, found)))
 
 
 def _choose_place(dir: str | os.PathLike[str] | None, name: str | None) -> Path | str:

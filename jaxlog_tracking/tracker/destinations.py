@@ -93,6 +93,11 @@ class Destinations:
             self.writer.add(rows, reducers, labels)
             self._has_news = True
 
+    def note_order(self, keys: Sequence[str]) -> None:
+        """Take the keys of one call, in the order in which they were computed. Known keys keep their place."""
+        for folder in self.writer.folders:
+            folder.note_order(keys)
+
     def add_incident(self, incident: Incident) -> None:
         if self.writer.folders:
             self.writer.folders[incident.replica or 0].add_incident(incident)

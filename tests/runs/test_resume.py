@@ -98,7 +98,7 @@ def test_changed_config_is_kept_and_reported():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("run.json", '{"format_version": 3}', "format version 3.*pip install"),
+        ("run.json", '{"format_version": 4}', "format version 4.*pip install"),
         ("run.json", "{", "not valid JSON"),
         ("metrics.csv", "step;wall_time;x\n1;2;3\n", "changed by another program"),
         ("metrics.csv", "step,wall_time,x\n1,2\n", "does not fit its header"),

@@ -119,7 +119,7 @@ def test_run_json_follows_the_run():
         tracker.flush()
         stored = json.loads(Path("run/run.json").read_text())
         raise KeyError
-    expected = {"format_version": 2, "name": "first", "project": "p", "status": "running"}
+    expected = {"format_version": 3, "name": "first", "project": "p", "status": "running"}
     assert stored.items() >= {**expected, "config": {"lr": 0.1}, "reducers": {"loss": "mean"}}.items()
     assert read_manifest(tracker.dir).status == "failed"
 
