@@ -49,6 +49,7 @@ class Incident:
         key: The first key that went bad, or the watched key that spiked.
         keys: Every key that went bad or left its usual range in that step, in the order in which the program
             computed them.
+        context: What `tracker.set_context` said of the steps around it, as `{step: values}`.
     """
 
     kind: Literal["nonfinite", "spike"]
@@ -57,6 +58,11 @@ class Incident:
     key: str
     keys: tuple[str, ...]
     _around: StepValues = field(repr=False, compare=False)
+    context: dict[int, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Older pickles have no context.
+        vars(self).update({"context": {}} | state)
 
     def series(self, key: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """The steps from 32 before the incident to 8 after it that logged `key`, and its value in each of them."""
@@ -91,6 +97,8 @@ def format_incident(incident: Incident) -> bytes:
         for key, *column in zip(around.keys, around.values.T.tolist(), around.present.T.tolist(), strict=True)
     }
     head = {name: getattr(incident, name) for name in ("kind", "step", "replica", "key", "keys")}
+    if incident.context:
+        head["context"] = {str(step): values for step, values in incident.context.items()}
     return fmt.json_line(head | {"steps": around.steps.tolist(), "series": series})
 
 
@@ -115,8 +123,9 @@ def _parse(line: dict[str, Any]) -> Incident:
     steps, series = np.array(line["steps"], np.int64), line["series"]
     values = np.array(list(series.values()), object).reshape(len(series), len(steps)).T
     around = StepValues(steps, tuple(series), values.astype(np.float64), np.not_equal(values, np.array(None)))
+    context = {int(step): values for step, values in line.get("context", {}).items()}
     return Incident(
-        line["kind"], int(line["step"]), line["replica"], line["key"], tuple(line["keys"]), around
+        line["kind"], int(line["step"]), line["replica"], line["key"], tuple(line["keys"]), around, context
     )
 
 
@@ -129,7 +138,13 @@ def rewind_incidents(folder: Path, start_step: int, backup: Path) -> None:
         backup.parent.mkdir(exist_ok=True)
         _write(backup, abandoned)
     kept = [
-        replace(each, _around=each._around.up_to(start_step)) for each in incidents if each.step <= start_step
+        replace(
+            each,
+            _around=each._around.up_to(start_step),
+            context={step: values for step, values in each.context.items() if step <= start_step},
+        )
+        for each in incidents
+        if each.step <= start_step
     ]
     _write(folder / fmt.INCIDENTS_FILE, kept)
 

@@ -8,7 +8,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -115,8 +115,14 @@ class IncidentFinder:
     """
 
     def __init__(
-        self, options: Options, alarm: NonFiniteAlarm, save: Callable[[Incident], None], once: Once
+        self,
+        options: Options,
+        alarm: NonFiniteAlarm,
+        save: Callable[[Incident], None],
+        once: Once,
+        context_in: Callable[[range], dict[int, Any]] = lambda steps: {},
     ) -> None:
+        self._context_in = context_in
         self.found: list[Incident] = []
         self._replicas, self._alarm, self._save, self._once = options.replicas, alarm, save, once
         self._history, self._schedule, self._quotas = History(options.replicas), _Schedule(), _Quotas()
@@ -164,8 +170,12 @@ class IncidentFinder:
                 self._save_unfinished(save_all, closing)
         except Exception as error:
             self._once(f"Some steps could not be searched for incidents ({error!r}). No row is affected.")
-        earliest = min([self._schedule.searched + 1, *(each.step for each in self._unfinished)])
-        self._history.forget_before(earliest - STEPS_BEFORE)
+        self._history.forget_before(self.earliest_needed_step)
+
+    @property
+    def earliest_needed_step(self) -> int:
+        """No incident that is yet to be saved will hold a step before this one."""
+        return min([self._schedule.searched + 1, *(each.step for each in self._unfinished)]) - STEPS_BEFORE
 
     def _find_nonfinite(self, steps: range) -> None:
         troubled = {replica for replica, stretches in self._stretches.items() if stretches.open}
@@ -206,7 +216,9 @@ class IncidentFinder:
             if grade or (has_grown and (is_finished or save_all)):
                 if steps not in series:
                     series = {steps: self._history.series(steps, self._all)}
-                each.saved = self._incident(each, steps, series[steps])
+                each.saved = replace(
+                    self._incident(each, steps, series[steps]), context=self._context_in(steps)
+                )
                 if grade:
                     self._quotas.charge(grade, each.saved)
                 self._note(each.saved)

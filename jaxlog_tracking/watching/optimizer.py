@@ -32,6 +32,17 @@ from jaxlog_tracking.watching.arrays import (
     norm_of_norms,
     statistics_of_many,
 )
+from jaxlog_tracking.watching.update_health import cosine, parts_of_adam
+
+# All have a place whichever optimiser is watched, so that the state's shape depends on `health` alone.
+_HEALTH_KEYS = (
+    "cosine_to_grads",
+    "cosine_to_params",
+    "global_rms",
+    "adam_step_size",
+    "adam_epsilon_share",
+    "adam_decay",
+)
 
 
 class Watched(NamedTuple):
@@ -43,6 +54,7 @@ class Watched(NamedTuple):
     # The key, axis and length of each array that is split. The axis counts from the end, as per-example
     # gradients have one more in front.
     splits: tuple[tuple[str, int, int], ...] = ()
+    health: bool = False
 
     def split_of(self, key: str) -> tuple[int, int] | None:
         return next(((axis, size) for own, axis, size in self.splits if own == key), None)
@@ -90,6 +102,7 @@ def watch_optimizer(
     every: int = 1,
     split: Mapping[str, int] | None = None,
     stateless: bool = False,
+    health: bool = False,
 ) -> Any:
     """Wrap an Optax transformation, so that its state carries logs of each update.
 
@@ -104,6 +117,11 @@ def watch_optimizer(
             Each index gets keys of its own.
         stateless: Whether the values go through `record`, so that the state is exactly that of `tx`. They
             are then logged only inside `collect`, `tracker.jit` or `tracker.scan`.
+        health: Whether to add the keys under `updates/` that `diagnose` tells causes apart by. `cosine_to_grads`
+            is positive if the updates climb the loss, and `cosine_to_params` nears -1 if they are all decay.
+            `global_rms` is the step of a typical element, and `count` starts again if the state is reset. With
+            Adam, `adam_step_size` is the update over `mu / sqrt(nu)`, `adam_epsilon_share` goes from 0 to 1 as
+            epsilon swamps the gradients, and `adam_decay` is the share of the weights that an update removes.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -121,8 +139,9 @@ def watch_optimizer(
         raise JaxLogTypeError(
             f"watch_optimizer takes a transformation, such as optax.adam(1e-3); got {tx!r}."
         )
-    if not isinstance(stateless, bool):
-        raise JaxLogTypeError(f"stateless takes True or False; got {stateless!r}.")
+    for name, flag in (("stateless", stateless), ("health", health)):
+        if not isinstance(flag, bool):
+            raise JaxLogTypeError(f"{name} takes True or False; got {flag!r}.")
     stats, every, axes = check_stats(stats), check_count("every", every, 1), _check_splits(split)
     site = f"watch_optimizer at {line_of(sys._getframe(1))}"
 
@@ -130,8 +149,9 @@ def watch_optimizer(
         inner_state = tx.init(params)
         arrays = _trainable(params)
         seen = _Update(arrays, arrays, arrays, _hyperparameters(inner_state, inner_state), jnp.array(False))
+        seen = seen._replace(updates_so_far=jnp.zeros((), np.int32))
         # `optax.tree_map_params` needs the state of no parameters to be a tree prefix of any other.
-        logs = _empty_logs(_watched(arrays, stats, axes), seen) if arrays else jnp.zeros(())
+        logs = _empty_logs(_watched(arrays, stats, axes, health), seen) if arrays else jnp.zeros(())
         return WatchedState(inner_state, logs, jnp.zeros((), np.int32))
 
     def update(
@@ -149,6 +169,8 @@ def watch_optimizer(
         )
         if isinstance(logs, OptimizerLogs):
             seen = _seen(logs.plan, grads, updates, params, state.inner_state, inner_state)
+            if logs.plan.health and seen.updates_so_far is None:
+                seen = seen._replace(updates_so_far=since_watched)
             logs = _logs_if_due(logs.plan, seen, None if every == 1 else since_watched % every == 0)
         return updates, WatchedState(inner_state, logs, since_watched)
 
@@ -161,8 +183,8 @@ def watch_optimizer(
                     "and then discards most of them. Write watch_optimizer(MultiSteps(tx, k), stateless=True)."
                 )
             plan, due = (
-                _watched(arrays, stats, axes),
-                None if every == 1 else (_count(state) + 1) % every == 0,
+                _watched(arrays, stats, axes, health),
+                None if every == 1 else (_needed_count(state) + 1) % every == 0,
             )
             record_logs(_logs_if_due(plan, _seen(plan, grads, updates, params, state, new_state), due), site)
         return updates, new_state
@@ -185,7 +207,7 @@ def _check_splits(split: Mapping[str, int] | None) -> dict[str, int]:
 
 
 def _count(state: PyTree) -> Any:
-    """The number of updates so far, from the first of the state's own counters."""
+    """The number of updates so far, from the first of the state's own counters, or `None` if it has none."""
     for path, leaf in jax.tree.leaves_with_path(state):
         if (
             path
@@ -193,6 +215,12 @@ def _count(state: PyTree) -> Any:
             and not jnp.ndim(leaf)
         ):
             return leaf
+    return None
+
+
+def _needed_count(state: PyTree) -> Any:
+    if (count := _count(state)) is not None:
+        return count
     raise JaxLogValueError(
         "With stateless=True, every needs a count of the updates in the optimiser's own state, as Adam and "
         "schedules have. This one has none: leave out every, or stateless."
@@ -204,7 +232,9 @@ def _trainable(tree: PyTree) -> dict[str, Any]:
     return {key: x for key, x in arrays_in(tree).items() if jnp.issubdtype(x.dtype, np.inexact)}
 
 
-def _watched(params: dict[str, Any], stats: tuple[str, ...], axes: Mapping[str, int]) -> Watched:
+def _watched(
+    params: dict[str, Any], stats: tuple[str, ...], axes: Mapping[str, int], health: bool
+) -> Watched:
     for glob in axes:
         if not any(matches(key, [glob]) for key in params):
             raise JaxLogValueError(
@@ -217,7 +247,7 @@ def _watched(params: dict[str, Any], stats: tuple[str, ...], axes: Mapping[str, 
         if axis is not None and x.ndim:
             splits.append((key, split_axis(key, axis, x.shape) - x.ndim, x.shape[axis]))
     wide = any(jax.dtypes.canonicalize_dtype(x.dtype) in (np.float64, np.complex128) for x in params.values())
-    return Watched(tuple(params), stats, np.dtype(np.float64 if wide else np.float32), tuple(splits))
+    return Watched(tuple(params), stats, np.dtype(np.float64 if wide else np.float32), tuple(splits), health)
 
 
 class _Update(NamedTuple):
@@ -228,6 +258,9 @@ class _Update(NamedTuple):
     params: dict[str, Any]
     hyperparameters: dict[str, Measured]
     accumulating: jax.Array
+    # Only with `health=True`: Adam's two moments, and the number of updates so far.
+    moments: dict[str, tuple[jax.Array, jax.Array]] | None = None
+    updates_so_far: jax.Array | None = None
 
 
 def _seen(
@@ -240,6 +273,7 @@ def _seen(
         {key: x for key, x in _trainable(params).items() if key in watched.keys},
         _hyperparameters(before, after),
         _is_accumulating(before, after),
+        *((_moments(after), _count(after)) if watched.health else ()),
     )
 
 
@@ -357,6 +391,19 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
     )
     for key, (value, was_applied) in update.hyperparameters.items():
         add("last", [key], Measured(value[None]), was_applied)
+    if watched.health:
+        elements = sum(x.size for x in update.updates.values())
+        readings = {
+            "cosine_to_grads": cosine(update.updates, update.grads, (total["updates"], total["grads"])),
+            "cosine_to_params": cosine(update.updates, update.params, (total["updates"], total["params"])),
+            "global_rms": (total["updates"] / max(elements, 1) ** 0.5, jnp.isfinite(total["updates"])),
+            **parts_of_adam(update.updates, update.params, update.moments or {}),
+        }
+        for name in _HEALTH_KEYS:
+            value, known = readings.get(name, (jnp.zeros(()), jnp.array(False)))
+            add("mean", [join("updates", name)], Measured(jnp.where(known, value, 0)[None]), applied & known)
+        if update.updates_so_far is not None:
+            add("last", ["updates/count"], Measured(jnp.asarray(update.updates_so_far)[None]), True)
     ranks = {key: rank for rank, key in enumerate(order)}
     kind = WiderOptimizerLogs if "log_histogram" in columns else OptimizerLogs
     return kind(watched, **{reducer: _packed(reducer, own, ranks) for reducer, own in columns.items()})
@@ -407,6 +454,15 @@ def _hyperparameters(before: PyTree, after: PyTree) -> dict[str, Measured]:
         named[key if totals[key] == 1 else join(key, str(seen[key]))] = measured
         seen[key] += 1
     return named
+
+
+def _moments(state: PyTree) -> dict[str, tuple[jax.Array, jax.Array]]:
+    """Adam's two moments of each array that it trains."""
+    found: dict[str, tuple[jax.Array, jax.Array]] = {}
+    for _, adam in _states_in([state], (import_extra("optax", "optax").ScaleByAdamState,)):
+        first, second = _trainable(adam.mu), _trainable(adam.nu)
+        found |= {key: (mu, second[key]) for key, mu in first.items() if key in second}
+    return found
 
 
 def _is_accumulating(before: PyTree, after: PyTree) -> jax.Array:
