@@ -1,7 +1,7 @@
-"""Reading one run from a folder, a CSV file or a URL.
+"""Reading one run from a folder, a file or a URL.
 
 `load` gives a `StoredRun`, which the rest of the package works with, and `read_run` wraps that in the public `Run`. A
-file that is as the tracker wrote it is parsed by `columns`, and any other by `sources`. Both give float arrays.
+run folder is parsed by `columns`, and what other programs wrote by `sources`. Both give float arrays.
 
 Mirrors and resumed runs need the values exactly as they were written, with integers and media. The functions from
 `merged_rows` on read those from the folder, line by line.
@@ -15,12 +15,11 @@ import json
 import math
 import operator
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +30,6 @@ from jaxlog_tracking.errors import (
     JaxLogOSError,
     JaxLogTypeError,
     JaxLogValueError,
-    JaxLogWarning,
     Once,
     RunNotFoundError,
     import_extra,
@@ -41,7 +39,8 @@ from jaxlog_tracking.errors import (
 from jaxlog_tracking.media import Histogram, Media
 from jaxlog_tracking.rows import COUNT_KEY, Row
 from jaxlog_tracking.runs import format as fmt
-from jaxlog_tracking.runs.columns import EMPTY, MAX_BYTES, Columns, by_step, note_restart, read_own, too_large
+from jaxlog_tracking.runs import sources
+from jaxlog_tracking.runs.columns import EMPTY, Columns, by_step, read_own
 from jaxlog_tracking.runs.config import Config, flatten_config
 from jaxlog_tracking.runs.folder import LineNumbers
 from jaxlog_tracking.runs.incidents import Incident, describe, read_incidents
@@ -49,8 +48,9 @@ from jaxlog_tracking.runs.notebook import html_table
 from jaxlog_tracking.runs.origin import without_login
 from jaxlog_tracking.runs.remote import local_copy
 from jaxlog_tracking.runs.resume import is_url
-from jaxlog_tracking.runs.sources import read_source
-from jaxlog_tracking.runs.summary import summarise
+from jaxlog_tracking.runs.sources import foreign_csv, wandb_folder
+from jaxlog_tracking.runs.sources.table import check_size
+from jaxlog_tracking.runs.summary import RunSummary, summarise
 
 if TYPE_CHECKING:
     import pandas
@@ -61,9 +61,10 @@ class Run:
 
     Attributes:
         name: The name that the tracker was given, or else that of the folder or file.
-        path: The folder or file that was read; for a URL, a temporary copy.
-        status: `"finished"`, `"failed"`, or `"running"`, which a killed run stays. `None` for a CSV file on its own.
-        config: The run's config; empty for a CSV file on its own.
+        path: The folder or file that was read; for a URL, a temporary copy. A run that shares its file with others
+            has a path such as `all.csv/seed=1`, which `read_run` takes.
+        status: `"finished"`, `"failed"`, or `"running"`, which a killed run stays. `None` for a run from elsewhere.
+        config: The run's config. For a run from elsewhere, its hparams or the columns that name it.
         keys: Every column but `step` and `wall_time`.
         origin: The `command`, `git_commit`, `git_dirty`, `versions` and `devices` of the first start, and under
             `resumes` those of each later one. It is empty if the run has no record of them.
@@ -133,7 +134,7 @@ class Run:
         return f"<Run {str(self.path)!r}: {len(self._stored.columns.steps)} rows, {len(self.keys)} keys>"
 
     def _repr_html_(self) -> str:
-        summary = summarise(self._stored.columns)
+        summary = self._stored.summary
         facts = [self.status, "no rows" if summary.step is None else f"step {summary.step}"]
         stats = ("last", "min", "max")
         values = zip(summary.keys, *(summary.of(stat).values() for stat in stats), strict=True)
@@ -157,11 +158,11 @@ class Run:
 
 
 def read_run(path: str | os.PathLike[str], *, step: str | None = None) -> Run:
-    r"""Read a run folder or a CSV file, also one that is still being written or that a spreadsheet saved.
+    r"""Read a run folder, a CSV or JSON Lines file, or a folder of TensorBoard events, even while it is written.
 
     Args:
         path: The folder or the file, or its fsspec URL.
-        step: The column of a CSV file that holds the steps, such as `"time/total_timesteps"`. By default it
+        step: The column of such a file that holds the steps, such as `"time/total_timesteps"`. By default it
             is `step`, `global_step`, `_step` or else `epoch`.
 
     >>> _ = Path("metrics.csv").write_text("Step;loss\n100;0,25\n50;0,5\n")
@@ -179,9 +180,9 @@ class StoredRun:
 
     Attributes:
         path: The folder or file that was read.
-        folder: The run folder, or `None` for a CSV file that has no `run.json`. The `manifest` of such a file holds
-            only a name and a status.
-        is_foreign: Whether another program saved the CSV file.
+        folder: The run folder, or `None` for a run from elsewhere, which has no `run.json`. The `manifest` of such a
+            run holds only a name, a status and a config.
+        is_foreign: Whether another program saved the numbers.
     """
 
     path: Path
@@ -193,6 +194,10 @@ class StoredRun:
     @property
     def keys(self) -> list[str]:
         return [key for key in self.columns.positions if key != "wall_time"]
+
+    @functools.cached_property
+    def summary(self) -> RunSummary:
+        return summarise(self.columns)
 
     def media(self) -> Iterator[fmt.MediaLine]:
         """The lines of `media.jsonl`, as written. Of several for one step and key, the last one holds."""
@@ -237,16 +242,18 @@ class StoredRun:
             if step >= first_step:
                 values = {key: float(numbers[at]) for key, at in columns.positions.items() if present[at]}
                 if not math.isfinite(wall_time := values.pop("wall_time", math.nan)):
-                    wall_time = os.path.getmtime(csv_of(self.path))
+                    wall_time = os.path.getmtime(sources.files_of(self.path)[-1])
                 yield Row(step, wall_time, values)
 
 
 def run_paths(path: str | os.PathLike[str]) -> list[Path]:
     """The local path of the run at `path`, or of each of its replicas. A URL is downloaded first."""
     if not isinstance(path, str | os.PathLike):
-        raise JaxLogTypeError(f"Expected the path of a run folder or a CSV file, and got {path!r}.")
+        raise JaxLogTypeError(f"Expected the path of a run folder or a file, and got {path!r}.")
     path = local_copy(path) if is_url(path) else Path(os.path.expanduser(path))
     if path.is_file() or fmt.holds_run(path):
+        return [path]
+    if sources.is_source(path) and not fmt.replica_dirs(path):
         return [path]
     if not path.exists():
         raise RunNotFoundError(f"There is no run at {path}: no such file or folder.")
@@ -254,7 +261,10 @@ def run_paths(path: str | os.PathLike[str]) -> list[Path]:
         raise RunNotFoundError(f"There is no run at {path}: it is a pipe or a device. Save it to a file.")
     if replicas := fmt.replica_dirs(path):
         return replicas
-    inside = max(filter(fmt.holds_run, path.iterdir()), key=os.path.getmtime, default=None)
+    folders = [each for each in path.iterdir() if each.is_dir()]
+    runs = [each for each in folders if fmt.holds_run(each) or sources.is_source(each)]
+    if (inside := max(runs, key=os.path.getmtime, default=None)) is None:
+        wandb_folder.refuse(path)
     hint = f" Did you mean {inside}? For all of them, use read_runs or jaxlog ls." if inside else ""
     raise RunNotFoundError(
         f"There is no run in {path}: it has no {fmt.METRICS_FILE} or {fmt.MANIFEST_FILE}.{hint}"
@@ -288,15 +298,23 @@ def load(path: str | os.PathLike[str], step_names: Sequence[str] = ()) -> Stored
             raise JaxLogValueError(
                 f"{safe_path} holds {len(paths)} replicas. Read one of them, such as {example}."
             )
-        return _load(found, step_names, live=False)
+        run, *others = runs = _load(found, step_names, live=False)
+        if others:
+            example = "" if is_url(path) else f", or one of them, such as {run.path}"
+            error = sources.SeveralRunsError(
+                f"{safe_path} holds {len(runs)} runs. Read them all with read_runs{example}."
+            )
+            error.paths = [each.path for each in runs]
+            raise error
+        return run
 
 
 def load_replicas(
     path: str | os.PathLike[str], step_names: Sequence[str] = (), *, live: bool = False
 ) -> list[StoredRun]:
-    """The run at `path`, or each of its replicas. With `live`, a CSV file on its own may still be growing."""
+    """The run at `path`, each of its replicas, or each run in a file. With `live`, a file may still be growing."""
     with explaining_os_errors(path):
-        return [_load(found, step_names, live) for found in run_paths(path)]
+        return [run for found in run_paths(path) for run in _load(found, step_names, live)]
 
 
 @contextlib.contextmanager
@@ -309,57 +327,66 @@ def explaining_os_errors(path: object) -> Iterator[None]:
         raise JaxLogOSError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
+def has_fixed_steps(path: Path) -> bool:
+    """Whether the run has no choice of step columns, as a tracker's run and TensorBoard's events have not."""
+    return folder_of(path) is not None or sources.is_events(path)
+
+
 def check_step_names(paths: Sequence[Path], step_names: Sequence[str]) -> None:
-    """Raise if the user named a step column and every path is a tracker's run, whose steps are fixed."""
-    if step_names and "step" not in step_names and all(map(folder_of, paths)):
+    """Raise if the user named a step column and the steps of every run are fixed."""
+    if step_names and "step" not in step_names and all(map(has_fixed_steps, paths)):
+        what = "is a tracker's run" if folder_of(paths[0]) else "holds TensorBoard events"
         raise JaxLogValueError(
-            f"{paths[0]} is a tracker's run, whose steps cannot be replaced by {step_names[0]!r}. "
-            "Name a step column only for a CSV file on its own."
+            f"{paths[0]} {what}, whose steps cannot be replaced by {step_names[0]!r}. "
+            "Name a step column only for a CSV or JSON Lines file on its own."
         )
 
 
-def _load(path: Path, step_names: Sequence[str], live: bool) -> StoredRun:
-    file = csv_of(path)
-    is_ours = folder_of(path) is not None
+def _load(path: Path, step_names: Sequence[str], live: bool) -> list[StoredRun]:
     if not all(map(str.strip, step_names)):
         raise JaxLogValueError("The name of the step column is empty.")
     check_step_names([path], step_names)
-    name = file.resolve().parent.name if file.name == fmt.METRICS_FILE else file.stem
-    alone = fmt.Manifest(name=name, status="running" if live else "finished")
-    manifest = fmt.read_manifest(file.parent) if is_ours else alone
+    if (folder := folder_of(path)) is not None:
+        return [_load_folder(path, folder)]
+    status: Literal["running", "finished"] = "running" if live else "finished"
+    return [
+        StoredRun(
+            run.path,
+            None,
+            fmt.Manifest(name=run.name, status=status, config=run.config),
+            run.columns,
+            run.is_foreign,
+        )
+        for run in sources.read_source(path, step_names, live)
+    ]
+
+
+def _load_folder(path: Path, folder: Path) -> StoredRun:
+    file, manifest = folder / fmt.METRICS_FILE, fmt.read_manifest(folder)
     # Warnings are held back until the file has been read, so that an error comes alone.
     notes: list[str] = []
     note_once = Once(notes.append)
 
     def keep_unended(line: int, has_all_cells: bool) -> bool:
-        # The tracker ends every line, so in a run folder this one is torn. In other files, an editor may have dropped
-        # the last line break.
-        keep = has_all_cells and not is_ours and not live
+        # The tracker ends every line, so this one is torn.
         if manifest.status != "running":
-            outcome = "It is read, but its last value may be cut short" if keep else "It is left out"
-            note_once(f"line {line}: no line break at the end. {outcome}; add one if the line is whole.")
-        return keep
+            note_once(foreign_csv.unended_note(line, is_kept=False))
+        return False
 
     # A tracker makes run.json first, so only a run that is starting may lack its CSV file.
     if manifest.status == "running" and not file.exists():
-        return StoredRun(path, file.parent if is_ours else None, manifest, EMPTY, is_foreign=True)
-    if (size := file.stat().st_size) > MAX_BYTES:
-        raise too_large(file, f"{size / 2**30:.1f} GiB", f"{MAX_BYTES / 2**30:g} GiB")
-    step_names = () if is_ours else step_names
-    lines, unended = (None if step_names else read_own(file)) or (None, None)
-    is_foreign = bool(lines is None or (unended and not is_ours and not live))
-    if lines is None or is_foreign:
-        lines = read_source(file, step_names, keep_unended, note_once)
+        return StoredRun(path, folder, manifest, EMPTY, is_foreign=True)
+    check_size(file)
+    lines, unended = read_own(file) or (None, None)
+    is_foreign = lines is None
+    if lines is None:
+        lines = foreign_csv.parse(file, (), keep_unended, note_once).lines
     elif unended:
         keep_unended(unended, False)
-    if lines.columns is EMPTY and not is_ours and not live:
-        raise JaxLogValueError(f"{file} is empty.")
-    # A run folder needs no such check: a resume removes the rows that it repeats, so an earlier step is meant.
-    if not is_ours:
-        note_restart(lines, note_once)
     for note in notes:
-        warnings.warn(f"{file}, {note}", JaxLogWarning, stacklevel=4)
-    return StoredRun(path, file.parent if is_ours else None, manifest, by_step(lines.columns), is_foreign)
+        warn(f"{file}, {note}")
+    # Steps that go back need no warning here: a resume removes the rows that it repeats, so an earlier step is meant.
+    return StoredRun(path, folder, manifest, by_step(lines.columns), is_foreign)
 
 
 def merged_rows(

@@ -1,6 +1,6 @@
 """Reading a CSV file of metrics that another logger, a spreadsheet or an editor saved.
 
-`read` decodes the file, finds its `_Header`, and has a `_CellParser` turn its lines into numbers, a `_Chunk` at a
+`parse` decodes the file, finds its `_Header`, and has a `_CellParser` turn its lines into numbers, a `_Chunk` at a
 time. A chunk of plain numbers takes the fast path in `columns.py`, and any other is parsed cell by cell.
 
 The decimal mark may be a point or a comma. The first number that can be read in only one way, such as `0,5` or
@@ -14,7 +14,7 @@ import math
 import re
 import statistics
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -33,25 +33,17 @@ from jaxlog_tracking.runs.columns import (
     are_whole,
     has_whole_steps,
     parse_plain,
+    read_own,
     stack_cells,
 )
 from jaxlog_tracking.runs.format import unescape_key
+from jaxlog_tracking.runs.sources.table import STEP_NAMES, Table, check_size, decoded, names_runs, step_column
 
 CHUNK_CHARS = 1 << 18  # Small enough to stay in the processor's cache through the passes over it.
-
-_NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
-    b"\x1f\x8b": "compressed. Unpack it first",
-}
-# In order of preference. Left to choose, charset_normalizer takes one small UTF-8 table in ten for Windows-1252.
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be"]
 
 _MAX_TITLE_LINES = 100
 
 _DELIMITERS = ",;\t|"
-# In order of preference. Keras has only `epoch`; Lightning has `epoch` beside `step`.
-_STEP_NAMES = ("step", "global_step", "_step", "epoch")
 _SOUNDS_LIKE_STEPS = re.compile("step|iter|epoch", re.IGNORECASE)
 _MOST_NAMES = 8
 _STARTS_WITH_DIGIT = re.compile(r"\s*'?[+-]?\d")
@@ -73,29 +65,41 @@ def accepts(path: Path) -> bool:
     return True
 
 
-def read(
-    path: Path, step_names: Sequence[str], keep_unended: KeepUnended, notify: Callable[[str], None]
-) -> Lines:
-    """The file's numbers. The steps are in the first of `step_names` that it has, or else in a usual column."""
+def read(path: Path, step_names: Sequence[str], live: bool, notify: Callable[[str], None]) -> Table:
+    """A CSV file on its own. The steps are in the first of `step_names` that it has, or else in a usual column."""
+
+    def keep_unended(line: int, has_all_cells: bool) -> bool:
+        # An editor may have dropped the last line break.
+        if not live:
+            notify(unended_note(line, has_all_cells))
+        return has_all_cells and not live
+
+    check_size(path)
+    lines, unended = (None if step_names else read_own(path)) or (None, None)
+    if lines is not None and (live or not unended):
+        return Table(lines, is_foreign=False)
+    return parse(path, step_names, keep_unended, notify, may_hold_several=True)
+
+
+def unended_note(line: int, is_kept: bool) -> str:
+    """The warning about a last line that has no line break."""
+    outcome = "It is read, but its last value may be cut short" if is_kept else "It is left out"
+    return f"line {line}: no line break at the end. {outcome}; add one if the line is whole."
+
+
+def parse(
+    path: Path,
+    step_names: Sequence[str],
+    keep_unended: KeepUnended,
+    notify: Callable[[str], None],
+    *,
+    may_hold_several: bool = False,
+) -> Table:
+    """The file's numbers. If it may hold several runs and has a column that names them, also its columns of text."""
     try:
-        return _read_text(path, _decoded(path), step_names, keep_unended, notify)
+        return _read_text(path, decoded(path), step_names, keep_unended, notify, may_hold_several)
     except _LineError as error:
         raise JaxLogValueError(f"{path}, {error}") from None
-
-
-def _decoded(path: Path) -> str:
-    import charset_normalizer
-
-    data = path.read_bytes()
-    for signature, what in _NOT_TEXT.items():
-        if data.startswith(signature):
-            raise JaxLogValueError(f"{path} is {what}.")
-    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1)
-    if not readings:
-        raise JaxLogValueError(
-            f"{path} is not text in utf-8 or cp1252, nor in utf-16 or utf-32. Save it as CSV in UTF-8."
-        )
-    return str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
 
 
 def _read_text(
@@ -104,11 +108,12 @@ def _read_text(
     step_names: Sequence[str],
     keep_unended: KeepUnended,
     notify: Callable[[str], None],
-) -> Lines:
+    may_hold_several: bool,
+) -> Table:
     text = original.replace("\r\n", "\n").replace("\r", "\n")
     first = next(_chunks(text), None)
     if first is None or not (first.ended or keep_unended(1, True)):
-        return Lines(EMPTY, lambda index: 1)
+        return Table(Lines(EMPTY, lambda index: 1))
     header = _find_header(first, step_names)
 
     def body() -> Iterator[_Chunk]:
@@ -131,13 +136,25 @@ def _read_text(
         parser = _CellParser(header, _notation_by_column(body(), header))
         values, present = stack_cells(path, map(parser.parse, body()), len(header.cells))
     has_numbers = np.asarray(present.any(axis=0))
-    positions = _key_columns(header, _exact_cells(original, header), has_numbers, parser, notify)
+    naming = [at for at, cell in enumerate(header.cells) if names_runs(cell) and at != header.step]
+    texts: dict[int, list[str]] = {}
+    if may_hold_several and naming:
+        # The name of a run may look like a number, and a seed may be too long for a float.
+        texts = {at: [] for at in parser.first_text if at in naming or not has_numbers[at]}
+        texts |= {at: [] for at in naming if (abs(values[:, at]) >= 2**53).any()}
+        for chunk in body() if texts else ():
+            for _, cells in header.lines_in(chunk):
+                for at, column in texts.items():
+                    column.append(cells[at].strip())
+    positions = _key_columns(header, _exact_cells(original, header), has_numbers, parser, texts, notify)
     steps = values[:, header.step].astype(np.int64)
-    return Lines(Columns(steps, positions, values, present, header.cells[header.step].strip()), line_of)
+    columns = Columns(steps, positions, values, present, header.cells[header.step].strip())
+    named = {name: column for at, column in texts.items() if (name := header.cells[at].strip())}
+    return Table(Lines(columns, line_of), named)
 
 
 class _LineError(Exception):
-    """What is wrong with one line. `read` adds the file's name."""
+    """What is wrong with one line. `parse` adds the file's name."""
 
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(f"line {line}: {cause}")
@@ -221,7 +238,7 @@ def _find_header(chunk: _Chunk, step_names: Sequence[str]) -> _Header:
     for delimiter in _DELIMITERS:
         lines = _first_lines(chunk, delimiter)
         for (line, cells), (_, below) in itertools.pairwise([*lines, (0, [])]):
-            step = _step_column(cells, step_names or _STEP_NAMES)
+            step = step_column(cells, step_names or STEP_NAMES)
             if step is None:
                 continue
             above_number = step < len(below) and _STARTS_WITH_DIGIT.match(below[step]) is not None
@@ -278,17 +295,6 @@ def _first_lines(chunk: _Chunk, delimiter: str) -> list[tuple[int, list[str]]]:
     except _LineError:
         pass  # With the wrong delimiter, a long line is one cell that is too large.
     return lines
-
-
-def _step_column(cells: list[str], step_names: Sequence[str]) -> int | None:
-    lowered = [cell.strip().lower() for cell in cells]
-    for name in step_names:
-        # A run may have a key `Step` beside its `step`.
-        if name in cells:
-            return cells.index(name)
-        if name.strip().lower() in lowered:
-            return lowered.index(name.strip().lower())
-    return None
 
 
 def _is_kept(chunk: _Chunk, header: _Header, keep_unended: KeepUnended) -> bool:
@@ -501,6 +507,7 @@ def _key_columns(
     cells: list[str],
     has_numbers: NDArray[np.bool_],
     parser: _CellParser,
+    kept_as_text: Collection[int],
     notify: Callable[[str], None],
 ) -> dict[str, int]:
     """The index of each key's column. Columns without a name, or with only text, are left out."""
@@ -515,6 +522,8 @@ def _key_columns(
         names = [re.sub(r"(?i)\Awall[ _-]?time\Z", "wall_time", name) for name in names]
     columns: dict[str, int] = {}
     for index, name in enumerate(names):
+        if index in kept_as_text:
+            continue
         if index in parser.first_text and has_numbers[index]:
             raise parser.first_text[index]
         if not cells[index].strip():
@@ -528,8 +537,8 @@ def _key_columns(
     del columns["step"]
     if parser.first_text and not columns.keys() - {"wall_time"}:
         raise next(iter(parser.first_text.values()))
-    if parser.first_text:
-        first, *others = parser.first_text
+    if left_out := [index for index in parser.first_text if index not in kept_as_text]:
+        first, *others = left_out
         other_names = listed((names[index] for index in others), _MOST_NAMES, _quoted)
         likewise = f" The same goes for {other_names}." if others else ""
         notify(f"{parser.first_text[first]} As the column has no numbers at all, it is left out.{likewise}")
