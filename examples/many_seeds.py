@@ -18,7 +18,7 @@ def loss(layers, x):
 
 
 def step(layers, key):
-    grads = jax.grad(loss)(layers, jax.random.uniform(key, (32, 2), minval=-2, maxval=2))
+    grads = jax.grad(loss)(layers, jax.random.normal(key, (32, 2)))
     return jax.tree.map(lambda w, grad: w - 0.05 * grad, layers, grads), None
 
 
