@@ -16,7 +16,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 from jaxlog_tracking.errors import (
     JaxLogError,
-    JaxLogImportError,
     JaxLogTypeError,
     JaxLogValueError,
     RunNotFoundError,
@@ -72,8 +71,6 @@ def read_all(paths: Sequence[str | os.PathLike[str]], read: Callable[[Path], T])
         try:
             with explaining_os_errors(place):
                 return action()
-        except JaxLogImportError:
-            raise
         except JaxLogError as error:
             errors.append(error)
         except Exception as error:  # A damaged file can fail in any way.

@@ -10,7 +10,7 @@ but it lets every part of the package name and load such a run as it does any ot
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -103,24 +103,23 @@ def read_source(path: Path, step_names: Sequence[str], live: bool) -> list[Sourc
     """The runs at `path`, in whichever format they are. `Source.read` describes the arguments."""
     source, address = source_of(path)
     stat = source.stat()
-    version = (source, stat.st_ino, stat.st_size, stat.st_mtime_ns, tuple(step_names), live)
+    version = (source.absolute(), stat.st_ino, stat.st_size, stat.st_mtime_ns, tuple(step_names), live)
     if not address or (runs := _last_split.get(version)) is None:
         _last_split.clear()
         runs = _read(source, step_names, live)
         if len(runs) > 1:
             _last_split[version] = runs
     if len(runs) == 1 and not address:
-        (run,) = runs
-        return [SourceRun(path, run.name, run.config, run.columns, run.is_foreign)]
-    wanted = source.parts + address
-    if chosen := [run for run in runs if run.path.parts[: len(wanted)] == wanted]:
-        return chosen
-    names = [run.path.relative_to(source).as_posix() for run in runs]
+        return [replace(runs[0], path=path)]
+    if chosen := [run for run in runs if run.path.parts[: len(address)] == address]:
+        return [replace(run, path=source / run.path) for run in chosen]
+    names = [run.path.as_posix() for run in runs]
     offer = f"It holds {listed(names)}.{suggest('/'.join(address), names)}" if runs[1:] else "It is one run."
     raise JaxLogValueError(f"{source} has no run {'/'.join(address)!r}. {offer}")
 
 
 def _read(source: Path, step_names: Sequence[str], live: bool) -> list[SourceRun]:
+    """Every run of a source, with paths that are relative to it."""
     if source.is_file():
         wandb_folder.refuse(source)
     # Warnings are held back until the file has been read, so that an error comes alone.
@@ -143,7 +142,7 @@ def _read(source: Path, step_names: Sequence[str], live: bool) -> list[SourceRun
         name = source.stem
     return [
         SourceRun(
-            source.joinpath(*part.address),
+            Path(*part.address),
             "/".join([name, *part.address]),
             part.config,
             by_step(part.lines.columns),

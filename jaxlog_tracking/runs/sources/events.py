@@ -22,16 +22,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxlog_tracking.errors import JaxLogValueError, import_extra, listed
+from jaxlog_tracking.errors import JaxLogImportError, JaxLogValueError, RunNotFoundError, import_extra, listed
 from jaxlog_tracking.rows import COUNT_KEY
 from jaxlog_tracking.runs.columns import EMPTY, Columns, Lines
 from jaxlog_tracking.runs.config import Config
 from jaxlog_tracking.runs.sources.table import Table, sparse_columns
 
-_NAME = re.compile(r"\.tfevents\.([0-9]+)")
 _HEADER = struct.Struct("<QI")  # A record's length, and the checksum of that.
 _CHECKSUM = struct.Struct("<I")
 _POINT = np.dtype([("step", np.int64), ("wall_time", np.float64), ("value", np.float64)])
+_pack_point = struct.Struct("=qdd").pack  # Packed, a point takes a sixth of the memory that a tuple would.
 _BFLOAT16 = 14
 # For each of TensorFlow's numbers for a type, the field that holds such values, and their layout as raw bytes.
 _TENSOR_TYPES = {
@@ -51,8 +51,8 @@ _Points: TypeAlias = NDArray[np.void]
 
 
 def is_event_file(name: str) -> bool:
-    # TensorFlow's profiler leaves an empty file, only so that TensorBoard lists the folder.
-    return _NAME.search(name) is not None and not name.endswith(".profile-empty")
+    # TensorFlow's profiler leaves an empty file, only so that TensorBoard lists the folder. macOS adds hidden ones.
+    return ".tfevents." in name and not name.endswith(".profile-empty") and not name.startswith(".")
 
 
 def event_files(path: Path) -> list[Path]:
@@ -75,13 +75,16 @@ def read(path: Path, step_names: Sequence[str], live: bool, notify: Callable[[st
     scalars: dict[str, _Points] = {}
     config: Config = {}
     for file in event_files(path):
-        new, purge_step = _read_file(file, config, live, notify)
+        try:
+            new, purge_step = _read_file(file, config, live, notify)
+        except JaxLogImportError as error:
+            raise JaxLogImportError(f"{path} holds TensorBoard events. {error}") from error
         if purge_step is not None:
             scalars = {tag: points[points["step"] < purge_step] for tag, points in scalars.items()}
         _join(scalars, new, file, notify)
     scalars = {tag: points for tag, points in scalars.items() if len(points)}
     if not scalars and not live:
-        raise JaxLogValueError(f"{path} has TensorBoard events, but no scalars among them.")
+        raise RunNotFoundError(f"{path} has TensorBoard events, but no scalars among them.")
     columns = _as_columns(path, scalars, notify) if scalars else EMPTY
     return Table(Lines(columns, lambda index: index), config=config)
 
@@ -118,7 +121,8 @@ def _read_file(
 ) -> tuple[dict[str, _Points], int | None]:
     """Each tag's scalars, and the least step from which the file takes earlier ones back. Hparams go into `config`."""
     protos = import_extra("tensorboardX.proto.event_pb2", "tensorboard")
-    found: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
+    decode_error = import_extra("google.protobuf.message", "tensorboard").DecodeError
+    found: dict[str, bytearray] = defaultdict(bytearray)
     plugins: dict[str, str] = {}  # Only the first value of a tag has to name its plugin.
     purge_steps = []
 
@@ -126,23 +130,29 @@ def _read_file(
         if not live:
             notify(f"the last event of {file.name} is cut short, and is left out.")
 
-    for _, data in records(file, on_torn_end):
-        event = protos.Event.FromString(data)
+    def add(event: Any) -> None:
         step, wall_time = event.step, event.wall_time
         if event.HasField("session_log") and event.session_log.status == protos.SessionLog.START:
             purge_steps.append(step)
-            for points in found.values():
-                points[:] = [point for point in points if point[0] < step]
+            for tag, packed in found.items():
+                points = np.frombuffer(packed, _POINT)
+                found[tag] = bytearray(points[points["step"] < step].tobytes())
         for value in event.summary.value:
             if value.HasField("simple_value"):
-                found[value.tag].append((step, wall_time, value.simple_value))
+                found[value.tag] += _pack_point(step, wall_time, value.simple_value)
                 continue
             tag, plugin = value.tag or value.node_name, value.metadata.plugin_data
             if (kind := plugins.setdefault(tag, plugin.plugin_name)) == "hparams":
                 config.update(_hparams(plugin.content))
             elif kind in ("scalars", "") and (number := _scalar(value.tensor)) is not None:
-                found[tag].append((step, wall_time, number))
-    arrays = {tag: np.array(points, _POINT) for tag, points in found.items() if points}
+                found[tag] += _pack_point(step, wall_time, number)
+
+    for offset, data in records(file, on_torn_end):
+        try:
+            add(protos.Event.FromString(data))
+        except (decode_error, struct.error) as error:
+            raise JaxLogValueError(f"{file}: the record at byte {offset} is no event ({error}).") from None
+    arrays = {tag: np.frombuffer(packed, _POINT) for tag, packed in found.items() if packed}
     return arrays, min(purge_steps, default=None)
 
 

@@ -1,12 +1,12 @@
 """Splitting a table into runs by its column `run` or `seed`.
 
-Such a column does not always name runs: one run may log the seed of each episode. So numbers in it split the table only
-if the steps show several runs. Text in it always does.
+Such a column does not always name runs: one run may log the seed of each episode, or a new job's name after each
+restart. So it splits the table only if the steps show several runs.
 """
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 from urllib.parse import quote
@@ -104,20 +104,17 @@ def _columns_that_split(
     columns = table.lines.columns
     varying = [name for name, column in cells.items() if len(set(column) - {None}) > 1]
     by = [name for name in varying if names_runs(name)]
-    if by and not table.texts.keys() & by and _is_one_run(columns.steps, cells, by, notify):
+    if by and _is_one_run(columns.steps, cells, by, notify):
         by = []
-
-    def is_mixed(names: Sequence[str]) -> bool:
-        groups = _groups([cells[name] for name in names]).values()
-        return any(_clash(_rows_of(columns, rows, names)) is not None for rows in groups)
-
-    # Several algorithms often share their seeds. A column of dates, unlike one of names, is new at each step.
-    named = [name for name in cells if names_runs(name)]
-    if (others := [name for name in varying if name not in named]) and is_mixed(named):
+    # Several algorithms often share their seeds. So other text names runs too, if lines differ in nothing else but
+    # their values. That leaves out dates, which are new at each step.
+    if others := [name for name in varying if not names_runs(name)]:
+        named = [column for name, column in cells.items() if names_runs(name)]
+        alike = list(zip(*named, columns.steps.tolist(), map(bytes, columns.present), strict=True))
         for name in others:
-            groups = _groups([cells[each] for each in (*named, name)]).values()
-            if all(np.ptp(columns.steps[rows]) for rows in groups) or not np.ptp(columns.steps):
-                by.append(name)
+            if len(set(zip(alike, cells[name], strict=True))) > len(set(alike)):
+                spans = [np.ptp(columns.steps[rows]) for rows in _groups([cells[name]]).values()]
+                by += [name] * bool(all(spans) or not np.ptp(columns.steps))
     return sorted(by, key=lambda name: name.lower() == "seed")
 
 
@@ -127,7 +124,7 @@ def _is_one_run(
     by: Sequence[str],
     notify: Callable[[str], None],
 ) -> bool:
-    """Whether the numbers in the columns `by` may as well be values that one run logged."""
+    """Whether the columns `by` may as well hold values that one run logged."""
     groups = [rows for values, rows in _groups([cells[name] for name in by]).items() if set(values) != {None}]
     own = sorted((np.unique(steps[rows]) for rows in groups), key=lambda steps: int(steps[0]))
     if all(first[-1] < second[0] for first, second in itertools.pairwise(own)):
@@ -142,21 +139,17 @@ def _is_one_run(
     return True
 
 
-def _rows_of(columns: Columns, rows: _Rows, without: Sequence[str]) -> Columns:
-    positions = {key: at for key, at in columns.positions.items() if key not in without}
-    kept = [key for key, at in positions.items() if columns.present[rows, at].any()]
-    index = np.ix_(rows, np.array([positions[key] for key in kept], np.intp))
-    return replace(
-        columns,
-        steps=columns.steps[rows],
-        positions={key: at for at, key in enumerate(kept)},
-        values=columns.values[index],
-        present=columns.present[index],
-    )
-
-
 def _taken(lines: Lines, rows: _Rows, without: Sequence[str]) -> Lines:
-    return Lines(_rows_of(lines.columns, rows, without), lambda index: lines.line_of(int(rows[index])))
+    """These rows, with the keys that have a value in them."""
+    columns = lines.columns
+    is_used = np.asarray(columns.present[rows].any(axis=0))
+    kept = {key: at for key, at in columns.positions.items() if is_used[at] and key not in without}
+    index = np.ix_(rows, np.array(list(kept.values()), np.intp))
+    positions = {key: at for at, key in enumerate(kept)}
+    own = Columns(
+        columns.steps[rows], positions, columns.values[index], columns.present[index], columns.step_name
+    )
+    return Lines(own, lambda index: lines.line_of(int(rows[index])))
 
 
 def _clash(columns: Columns) -> tuple[str, int] | None:

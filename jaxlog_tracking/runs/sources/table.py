@@ -63,7 +63,9 @@ def sparse_columns(
     """Columns with a row for each of `steps`. For each key, `cells` has the indices of its rows and its values."""
     steps = np.asarray(steps, np.int64)
     if len(steps) * len(cells) > MAX_CELLS:
-        raise too_large(path, "more cells", f"{MAX_CELLS:,}")
+        raise JaxLogValueError(
+            f"{path} is too large: {len(steps):,} rows of {len(cells):,} keys are over {MAX_CELLS:,} cells."
+        )
     values = np.zeros((len(steps), len(cells)))
     present = np.zeros(values.shape, np.bool_)
     for column, (rows, numbers) in enumerate(cells.values()):
