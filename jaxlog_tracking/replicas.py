@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from jaxlog_tracking.errors import JaxLogValueError, check_count
 
+_MOST_REPLICAS = 2**16
+
 
 class Replicas(tuple[int, ...]):
     """The sizes of the axes of replicas, one for each `vmap`, outermost first.
@@ -23,7 +25,13 @@ class Replicas(tuple[int, ...]):
         if argument is None:
             return NO_REPLICAS
         sizes = argument if isinstance(argument, tuple | list) and argument else [argument]
-        return cls(check_count("replicas", size, 1) for size in sizes)
+        replicas = cls(check_count("replicas", size, 1) for size in sizes)
+        if replicas.size > _MOST_REPLICAS:
+            raise JaxLogValueError(
+                f"replicas={replicas} would be {replicas.size:,} runs, each with a folder of its own, and the limit is "
+                f"{_MOST_REPLICAS:,}. To average over an axis, such as one of environments, leave it out of replicas."
+            )
+        return replicas
 
     @functools.cached_property
     def size(self) -> int:

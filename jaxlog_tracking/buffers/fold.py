@@ -1,13 +1,15 @@
 """Folding: on the host, merging the calls on a window's tapes into one value for each key.
 
 `Totals.add` fetches a tape and decodes its words into `FetchedCalls`, which have each call's own numbers. Those are
-merged in float64, a group of keys with the same reducer at a time, and `Totals.values` finishes the merged states.
+merged in float64, a group of keys with the same reducer at a time, and `Totals.finish` finishes the merged states.
 Starting from single calls keeps long windows precise, and shows the very step of the first NaN.
 """
 
 import bisect
 import functools
 import itertools
+import operator
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +21,7 @@ from jaxlog_tracking.buffers.pack import KeyGroup, Layout, Section, WriteLayout
 from jaxlog_tracking.buffers.select import as_float
 from jaxlog_tracking.buffers.tape import Call, Tape
 from jaxlog_tracking.reducers.base import Fields, Partial, Reducer, collapse, measure_on_host, merge
+from jaxlog_tracking.reducers.merging import Merge
 from jaxlog_tracking.reducers.moments import Mean
 from jaxlog_tracking.reducers.numerics import Array, from_words
 from jaxlog_tracking.reducers.quantiles import EXACT_STEPS, Quantile
@@ -202,6 +205,21 @@ class _Samples(NamedTuple):
 
 
 _State: TypeAlias = _Folded | _Samples
+# The serial numbers of some calls, and their states with the key axes (call, replica, key).
+_Calls: TypeAlias = tuple[Sequence[int], Partial]
+
+
+class Finished(NamedTuple):
+    """One replica's values, for every key that had weight.
+
+    Attributes:
+        values: Those from batched reducers, by key.
+        parts: Those from the other reducers, which may finish to a dict. Each is under its logged key and its name in
+            that dict, which is empty for a plain number.
+    """
+
+    values: dict[str, Value]
+    parts: dict[tuple[str, str], float]
 
 
 class Totals:
@@ -213,6 +231,7 @@ class Totals:
         writes: Those that ran inside the steps, for the caller to take.
         local_keys: The non-finite keys whose values other processes do not see, and perhaps others.
         failures: For each tape that the device failed on: the first and last step that are lost, and why.
+        layouts: For each key whose reducer may finish to a dict, a layout that says where the key came from.
         problems: A message for each key that could not be folded or finished, and so is missing.
         stamps: For each group that can repeat old values, the number by which its latest call told them from new
             ones. They carry on into the next window.
@@ -224,7 +243,10 @@ class Totals:
         self.stamps = {} if stamps is None else stamps
         self.replicas = replicas
         self._groups: dict[tuple[Reducer, tuple[str, ...]], _State] = {}
+        # For reducers that depend on the order of the calls: the states that are yet to be merged.
+        self._unordered: dict[tuple[Reducer, tuple[str, ...]], list[_Calls]] = defaultdict(list)
         self._label_serial = 0
+        self.layouts: dict[str, Layout] = {}
         self.labels: list[int] | None = None
         self.first_nonfinite: dict[tuple[str, int], Moment] = {}
         self.writes: list[CompiledWrite] = []
@@ -267,6 +289,8 @@ class Totals:
     def add_groups(self, calls: FetchedCalls, groups: Iterable[KeyGroup], local: bool = False) -> None:
         for group in groups:
             self._fold_or_split(group, calls)
+            if not group.reducer.batched:
+                self.layouts |= dict.fromkeys(group.keys, calls.layout)
             if self.first_nonfinite and (local or any(s.kind == "host" for s, _ in group.fields.values())):
                 self.local_keys.update(group.keys)
 
@@ -284,15 +308,58 @@ class Totals:
     def _fold_or_split(self, group: KeyGroup, calls: FetchedCalls) -> None:
         """If the keys cannot be folded together, each is folded alone, so that a bad value costs only its key."""
         try:
-            self._add_group((group.reducer, group.keys), self._fold(group, calls))
-        except Exception as error:
+            if isinstance(group.reducer, Merge):
+                self._set_aside(group, calls)
+            else:
+                self._add_group((group.reducer, group.keys), self._fold(group, calls))
+        except BaseException as error:
+            _reraise_ctrl_c(error)
             if len(group.keys) == 1:
                 self._give_up(group.keys, group.reducer, error)
                 return
             for index in range(len(group.keys)):
                 self._fold_or_split(group.take([index]), calls)
 
-    def _give_up(self, keys: Iterable[str], reducer: Reducer, error: Exception) -> None:
+    def _set_aside(self, group: KeyGroup, calls: FetchedCalls) -> None:
+        """The calls that came between these may be of another layout, or on another tape."""
+        self._note_nonfinite(group, ~np.isfinite(calls.peaks(group)), calls)
+        self._unordered[group.reducer, group.keys].append((calls.serials, calls.each(group)))
+
+    def merge_in_order(self) -> None:
+        """Merge the states that were set aside. Call it when all calls up to the latest have been added."""
+        if not self._unordered:
+            return
+        names = {*self._unordered, *(name for name in self._groups if isinstance(name[0], Merge))}
+        if len({key for _, keys in names for key in keys}) < sum(len(keys) for _, keys in names):
+            self._split_up(names)
+        unordered, self._unordered = self._unordered, defaultdict(list)
+        for (reducer, keys), batches in unordered.items():
+            calls = sorted(
+                (serial, n, at) for n, (serials, _) in enumerate(batches) for at, serial in enumerate(serials)
+            )
+            try:
+                for n, neighbours in itertools.groupby(calls, operator.itemgetter(1)):
+                    states = batches[n][1].map(operator.itemgetter([at for _, _, at in neighbours]))
+                    self._add_group((reducer, keys), _Folded(collapse(states)))
+            except Exception as error:
+                self._give_up(keys, reducer, error)
+
+    def _split_up(self, names: Iterable[tuple[Reducer, tuple[str, ...]]]) -> None:
+        """Give each key of these groups a group of its own. One that is in two groups could not be kept in order."""
+        for reducer, keys in [name for name in names if len(name[1]) > 1]:
+            merged, waiting = (
+                self._groups.pop((reducer, keys), None),
+                self._unordered.pop((reducer, keys), []),
+            )
+            for index, key in enumerate(keys):
+                if merged is not None:
+                    self._add_group((reducer, (key,)), merged.take([index]))
+                own = operator.itemgetter((slice(None), slice(None), [index]))
+                self._unordered[reducer, (key,)] += [
+                    (serials, states.map(own)) for serials, states in waiting
+                ]
+
+    def _give_up(self, keys: Iterable[str], reducer: Reducer, error: BaseException) -> None:
         for key in keys:
             self.problems[key] = (
                 f"{key!r} is left out of its row: reducing it with {as_reduce(reducer)!r} gave {error!r}."
@@ -327,7 +394,12 @@ class Totals:
 
     def include(self, earlier: "Totals") -> None:
         """Merge in the totals of an earlier window."""
-        for name, folded in earlier._groups.items():
+        later, self._groups, self.layouts = (
+            self._groups,
+            dict(earlier._groups),
+            earlier.layouts | self.layouts,
+        )
+        for name, folded in later.items():
             self._add_group(name, folded)
 
     def _fold(self, group: KeyGroup, calls: FetchedCalls) -> _State:
@@ -366,39 +438,49 @@ class Totals:
     def cumulative_keys(self) -> set[str]:
         return {key for reducer, keys in self._groups if reducer.cumulative for key in keys}
 
-    def values(self, seconds: float) -> list[dict[str, Value]]:
-        """For each replica, the value of every key that had weight."""
-        values: list[dict[str, Value]] = [{} for _ in range(self.replicas.size)]
+    def finish(self, seconds: float) -> list[Finished]:
+        """Each replica's values. Rates are divided by `seconds`."""
+        self.merge_in_order()
+        finished = [Finished({}, {}) for _ in range(self.replicas.size)]
         with np.errstate(all="ignore"):
             for keys, state in self._disjoint_groups():
-                self._finish(keys, state, seconds if state.reducer.per_second else None, values)
-        for own in values if self.problems else ():
-            # A part of the window may have been folded, and would pass for all of it.
-            for key in self.problems:
-                own.pop(key, None)
-        return values
+                self._finish(keys, state, seconds if state.reducer.per_second else None, finished)
+        # A part of the window may have been folded, and would pass for all of it.
+        for values, parts in finished if self.problems else ():
+            for key in self.problems.keys() & values.keys():
+                del values[key]
+            for name in [name for name in parts if name[0] in self.problems]:
+                del parts[name]
+        return finished
+
+    def values(self, seconds: float) -> list[dict[str, Value]]:
+        """As `finish`, with each part of a dict under its plain key. That is for keys that no row is to show."""
+        return [
+            {column_key(join(*name)): x for name, x in parts.items()} | values
+            for values, parts in self.finish(seconds)
+        ]
 
     def _finish(
-        self, keys: Sequence[str], state: _State, seconds: float | None, values: list[dict[str, Value]]
+        self, keys: Sequence[str], state: _State, seconds: float | None, finished: list[Finished]
     ) -> None:
         try:
             if isinstance(state, _Samples):
-                found, counted = (
-                    state.reducer.of_values(state.values, state.weights),
-                    np.asarray(state.weights.any(-1)),
-                )
-                for own, row, kept in zip(values, found.tolist(), counted.tolist(), strict=True):
-                    own.update(itertools.compress(zip(keys, row, strict=True), kept))
+                found, counted = state.reducer.of_values(state.values, state.weights), state.weights.any(-1)
+                for own, row, kept in zip(
+                    finished, found.tolist(), np.asarray(counted).tolist(), strict=True
+                ):
+                    own.values.update(itertools.compress(zip(keys, row, strict=True), kept))
+            elif state.reducer.batched:
+                _finish_batch(keys, state.partial, seconds, finished)
             else:
-                (_finish_batch if state.reducer.batched else _finish_each)(
-                    keys, state.partial, seconds, values
-                )
-        except Exception as error:
+                _finish_each(keys, state.partial, seconds, finished)
+        except BaseException as error:
+            _reraise_ctrl_c(error)
             if len(keys) == 1:
                 self._give_up(keys, state.reducer, error)
                 return
             for index, key in enumerate(keys):
-                self._finish([key], state.take([index]), seconds, values)
+                self._finish([key], state.take([index]), seconds, finished)
 
     def _disjoint_groups(self) -> Iterator[tuple[Sequence[str], _State]]:
         """The groups, such that each key is in one. A key can start in several if the logged tree changes."""
@@ -423,27 +505,31 @@ class Totals:
                 yield shared_keys, merged
 
 
+def _reraise_ctrl_c(error: BaseException) -> None:
+    """A user's reducer may raise anything, even `SystemExit`. Only the main thread can have had a real Ctrl-C."""
+    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+        raise error
+
+
 def _finish_batch(
-    keys: Sequence[str], partial: Partial, seconds: float | None, values: list[dict[str, Value]]
+    keys: Sequence[str], partial: Partial, seconds: float | None, finished: list[Finished]
 ) -> None:
-    finished = partial.reducer.finish(partial.map(lambda array: array.reshape(-1, *array.shape[2:])).fields)
-    if isinstance(finished, np.ndarray):
-        finished = (finished if seconds is None else finished / seconds).tolist()
+    values = partial.reducer.finish(partial.map(lambda array: array.reshape(-1, *array.shape[2:])).fields)
+    if isinstance(values, np.ndarray):
+        values = (values if seconds is None else values / seconds).tolist()
     for replica, counted in enumerate(partial.counted.tolist()):
-        own = finished[replica * len(keys) : (replica + 1) * len(keys)]
-        values[replica].update(itertools.compress(zip(keys, own, strict=True), counted))
+        own = values[replica * len(keys) : (replica + 1) * len(keys)]
+        finished[replica].values.update(itertools.compress(zip(keys, own, strict=True), counted))
 
 
 def _finish_each(
-    keys: Sequence[str], partial: Partial, seconds: float | None, values: list[dict[str, Value]]
+    keys: Sequence[str], partial: Partial, seconds: float | None, finished: list[Finished]
 ) -> None:
     fields = partial.for_finishing()
     for replica, index in np.argwhere(partial.counted):
         result = partial.reducer.finish({name: array[replica, index] for name, array in fields.items()})
-        parts = result if isinstance(result, Mapping) else {"": result}
-        values[replica] |= {
-            column_key(join(keys[index], name)): float(x) / (seconds or 1) for name, x in parts.items()
-        }
+        for name, x in (result if isinstance(result, Mapping) else {"": result}).items():
+            finished[replica].parts[keys[index], str(name)] = float(x) / (seconds or 1)
 
 
 def _by_layout(

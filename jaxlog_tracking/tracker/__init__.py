@@ -8,11 +8,14 @@ On the thread that calls the tracker:
 - `steps.py` counts steps and cuts them into windows. Inside a `with tracker.phase`, `phase.py` takes its place.
 - `jit.py` and `scan.py` compile the logging into the user's program, with `compiled_step.py`. A compiled loop
   reaches its tracker through the host callbacks of `channel.py`, and `loops.py` keeps track of those that run.
+- `stacked.py` packs the steps that a loop of the user's own has returned, for `log_steps`.
 
 On the tracker's one background thread, which is `worker.py`:
 
 - `windows.py` folds the tapes of a window, a phase or a write into totals, and times them.
-- `rows.py` makes a row from totals, in the same way for all three. `derived.py` and `monitor.py` add keys to it.
+- `rows.py` makes a row from totals, in the same way for all three. `derived.py` and `monitor.py` add keys to it,
+  and `keys.py` checks those that are known only now.
 - `incidents.py` searches the single steps for spikes and NaNs, and `alarm.py` tells the user of the NaNs.
+  `reactions.py` takes incidents back to the user's `on_incident`, and gives them their context.
 - `destinations.py` hands rows and incidents to the run folder and its mirrors.
 """

@@ -52,7 +52,7 @@ def derived(functions: Derive, values: Mapping[str, Value], once: Once, is_windo
                 )
         except _MissingInputError:
             continue
-        except Exception as error:
+        except BaseException as error:  # Also sys.exit, which would end only the worker thread.
             once(
                 f"derive[{key!r}] raised {error!r}, so rows where it does are written without it.", topic=key
             )

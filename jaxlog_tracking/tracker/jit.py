@@ -63,6 +63,8 @@ class TrackedFunction:
 
     def _call(self, args: Args, kwargs: Kwargs, ahead: "_AheadOfTime | None") -> Any:
         lifecycle = self._lifecycle
+        if lifecycle.incident_calls.waiting:
+            lifecycle.call_on_incident()
         target = lifecycle.begin("A function from tracker.jit")
         window = target.window if target is not None and target.aggregates else None
         program, traced, mutables = self._program(args, kwargs, target, window)

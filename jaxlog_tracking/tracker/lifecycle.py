@@ -18,10 +18,13 @@ from types import FrameType
 from typing import NoReturn
 
 import jax
+import numpy as np
 
 from jaxlog_tracking.backends.registry import BackendArgument
+from jaxlog_tracking.buffers.pack import Layout
 from jaxlog_tracking.buffers.tape import Push
 from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError, JaxLogValueError, Once, warn
+from jaxlog_tracking.runs.incidents import Incident
 from jaxlog_tracking.tracing.hooks import has_backend_started
 from jaxlog_tracking.tracker.alarm import NonFiniteAlarm
 from jaxlog_tracking.tracker.destinations import Destinations
@@ -31,14 +34,22 @@ from jaxlog_tracking.tracker.loops import RunningLoops
 from jaxlog_tracking.tracker.monitor import Monitor, Timer
 from jaxlog_tracking.tracker.options import Options
 from jaxlog_tracking.tracker.phase import OpenPhase, Phase, current_phase
+from jaxlog_tracking.tracker.reactions import Contexts, IncidentCalls
 from jaxlog_tracking.tracker.rows import RowMaker
 from jaxlog_tracking.tracker.steps import Steps
 from jaxlog_tracking.tracker.windows import Windows
 from jaxlog_tracking.tracker.worker import Worker
-from jaxlog_tracking.tree.boundary import check_not_traced
+from jaxlog_tracking.tree.boundary import check_not_traced, is_traced
 
 # Schedulers follow SIGTERM with SIGKILL after about 30 seconds.
 _SIGTERM_SECONDS = 10.0
+# The host keeps a note for each step until the worker has folded it.
+_MOST_STEPS_AT_ONCE = 4096
+
+_ON_WORKER = (
+    "{} was called by code that is making a row, such as a function in derive, and would wait for that row for ever. "
+    "Call it from the training loop, which can read tracker.latest."
+)
 
 # Each tracker of this process by its number, which is how compiled code refers to it.
 BY_NUMBER: weakref.WeakValueDictionary[int, "Lifecycle"] = weakref.WeakValueDictionary()
@@ -57,20 +68,27 @@ class Lifecycle:
         self.tracker, self.options, self.number = weakref.ref(tracker), options, next(_numbers)
         self.accepts_rows = True
         self._opened = self.is_forked = self._has_phases = False
+        self._maker = threading.current_thread()
         self._transition = threading.Lock()  # held while opening, flushing or closing
         self._notices: deque[str] = deque()
-        notify, once = self.notify, Once(self.notify)
+        notify = self.notify
+        once = self._once = Once(notify)
         save = self._save_on_sigterm if options.flush_on_sigterm else None
         self._endings = Endings(self.close, save, self._is_busy)
         self.destinations = Destinations(backend, options, notify, self._is_preempted)
         self._alarm = NonFiniteAlarm(options, notify)
         self._monitor = Monitor(options.monitor, once)
         self._worker = Worker(notify, self._when_idle)
-        self.incidents = IncidentFinder(options, self._alarm, self.destinations.add_incident, once)
+        self.incident_calls, self._contexts = IncidentCalls(options.on_incident), Contexts()
+        self.incidents = IncidentFinder(
+            options, self._alarm, self._take_incident, once, self._contexts.in_steps
+        )
         self.row_maker = RowMaker(options, self.destinations, self._alarm, once)
         windows = Windows(options, self.number, self.row_maker, self.incidents, notify)
         self.steps = Steps(windows, self._worker, self._monitor, aggregates=self.destinations.are_wanted)
         self.loops = RunningLoops(self.steps, self._worker, self._alarm, notify)
+        if options.folder.overwrite and self.destinations.are_wanted:
+            self._take_over()
         # Once processes have joined, process 0 may have made the folder that this one would object to.
         if self.destinations.are_wanted and not _have_processes_joined():
             self.destinations.check()
@@ -78,6 +96,22 @@ class Lifecycle:
         BY_NUMBER[self.number] = self
         self._monitor.start()
         self._endings.watch_signals()
+
+    def _take_over(self) -> None:
+        """Close a tracker that this thread has left open on the same folder, as when a notebook's cell is run again."""
+        folder = os.path.realpath(self.options.folder.dir)
+        for other in list(BY_NUMBER.values()):
+            is_left_open = (
+                other.accepts_rows and other.destinations.are_wanted and other._maker is self._maker
+            )
+            if is_left_open and os.path.realpath(other.options.folder.dir) == folder:
+                other.loops.wait()
+                with other._transition:
+                    other._close(False, None, other.options.close_timeout)
+                self.notify(
+                    f"An earlier tracker was still open on {self.options.folder.dir}. It has been closed, and "
+                    "overwrite=True replaces its run."
+                )
 
     @property
     def distributed(self) -> bool:
@@ -89,7 +123,7 @@ class Lifecycle:
         self._notices.append(message)
 
     def give_warnings(self) -> None:
-        while self._notices:
+        while self._notices and not self._worker.is_current:
             with contextlib.suppress(IndexError):  # Another thread took the last one.
                 warn(self._notices.popleft())
 
@@ -104,6 +138,17 @@ class Lifecycle:
             self.loops.wait()
             self._raise_nonfinite(self.loops.take_last_row())
         return self.target()
+
+    def check_not_on_worker(self, call: str) -> None:
+        """For calls that wait for the worker thread."""
+        if self._worker.is_current:
+            raise JaxLogRuntimeError(_ON_WORKER.format(call))
+
+    def _is_ignored(self, call: str) -> bool:
+        """Whether a flush or a close comes from where it cannot work."""
+        if self._worker.is_current:
+            self._once(_ON_WORKER.format(call) + " The call is ignored.")
+        return self.is_forked or self._worker.is_current
 
     def target(self) -> Steps | OpenPhase:
         """The innermost phase that the caller is in, or else the training steps."""
@@ -123,6 +168,7 @@ class Lifecycle:
     @contextlib.contextmanager
     def phase(self, name: str, opener: FrameType) -> Iterator[Phase]:
         """The block of `tracker.phase`. Its row is made only if it ends without an error."""
+        self.check_not_on_worker("tracker.phase")
         is_live, self._has_phases = self.begin("tracker.phase") is not None, True
         phase = OpenPhase(name, self.steps, opener)
         del opener
@@ -138,6 +184,7 @@ class Lifecycle:
         if self.begin("tracker.phase") is not None:
             phase.finish(self.distributed)
             self.give_warnings()
+            self.call_on_incident()
 
     def timer(self, name: str) -> Timer:
         check_not_traced("tracker.timer")
@@ -149,6 +196,42 @@ class Lifecycle:
             self.destinations.update_config(configs)
         self.give_warnings()
 
+    def set_context(self, values: object) -> None:
+        if self.begin("tracker.set_context") is not None:
+            step = self.steps.count + 1
+            self._contexts.set(
+                step, values, self.incidents.earliest_needed_step if self.steps.aggregates else step
+            )
+
+    def _take_incident(self, incident: Incident) -> None:
+        self.destinations.add_incident(incident)
+        self.incident_calls.add(incident)
+
+    def call_on_incident(self) -> None:
+        """Call the user's function for the incidents that are new. It may raise, or save the user's state.
+
+        So `log` and the like do this after they have taken their values. A compiled step does it before it runs,
+        while the state that it may donate is whole.
+        """
+        if self.incident_calls.waiting and not (self.is_forked or self._worker.is_current or is_traced()):
+            self.incident_calls.call()
+
+    def add_steps(self, target: Steps | OpenPhase, layout: Layout, words: np.ndarray) -> None:
+        """Count the steps of `log_steps`, whose words have the axes (replica, step, word)."""
+        if layout.admitted_by is not target.window.book:
+            target.window.book.admit(layout)
+        times = self.steps.times_of(words.shape[1])
+        for start in range(0, len(times), _MOST_STEPS_AT_ONCE):
+            own = slice(start, start + _MOST_STEPS_AT_ONCE)
+            if isinstance(target, Steps):
+                target.add_fetched(words[:, own], layout, times[own])
+            else:
+                target.add_fetched(words[:, own], layout)
+        if self._alarm.raises:
+            self._worker.mark().wait()
+            self._raise_nonfinite(self.steps.rows)
+        self.give_warnings()
+
     def raise_if_loop_was_stopped(self) -> None:
         """Call this after starting a loop from Python. The results of one that was stopped must not be returned."""
         if self._alarm.raises:
@@ -158,7 +241,10 @@ class Lifecycle:
 
     def _raise_nonfinite(self, up_to_row: int) -> None:
         """With `on_nonfinite="raise"`: raise for the first NaN in the rows up to that number."""
-        if (error := self._alarm.take(up_to_row, self.steps.rows)) is not None:
+        if (
+            not self._worker.is_current
+            and (error := self._alarm.take(up_to_row, self.steps.rows)) is not None
+        ):
             self.loops.let_run_again()
             self.destinations.writer.save()
             self.give_warnings()
@@ -171,6 +257,8 @@ class Lifecycle:
         return seconds
 
     def open(self, call: str) -> None:
+        if self._opened and self.accepts_rows:  # The lock may be held by a flush that waits for the caller.
+            return
         with self._transition:
             if not self.accepts_rows:
                 raise JaxLogRuntimeError(
@@ -204,13 +292,14 @@ class Lifecycle:
         self._opened = True
 
     def flush(self) -> None:
-        if not self.accepts_rows:
+        if not self.accepts_rows or self._is_ignored("tracker.flush"):
             return
         check_not_traced("tracker.flush")
         self.loops.wait()
         with self._transition:
             self._open()
             self._save(timeout=None)
+        self.call_on_incident()
         self._raise_nonfinite(self.steps.rows)
         self.give_warnings()
 
@@ -228,8 +317,14 @@ class Lifecycle:
         return is_done
 
     def close(self, failed: bool) -> None:
-        if self.is_forked:
+        if self._is_ignored("tracker.close"):
             return
+        if not failed and self.options.on_incident is not None:
+            try:
+                self.flush()  # The function gets the last incidents while it can still use the tracker.
+            except BaseException:
+                self.close(failed=True)
+                raise
         if not failed:  # A Ctrl-C should not have to wait for a long scan, whose rows so far are saved.
             self.loops.wait()
         self.loops.report_early_end()
@@ -240,6 +335,7 @@ class Lifecycle:
             timeout = self.options.close_timeout
             self._close(failed, timeout if self.distributed else None, timeout)
         if not failed:
+            self.call_on_incident()
             self._raise_nonfinite(self.steps.rows)
         self.give_warnings()
 

@@ -96,7 +96,8 @@ class RunningLoops:
 
     def wait(self) -> None:
         """Wait until no loop is running."""
-        if self.may_be_running:
+        # A loop may itself be waiting for the worker.
+        if self.may_be_running and not self._worker.is_current:
             try:
                 jax.effects_barrier()
             except RuntimeError:  # The error itself is for the code that reads the loop's result.

@@ -1,10 +1,11 @@
 """The tracker's arguments, checked once. Every other part of the tracker reads them from here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from jaxlog_tracking.buffers.select import Selection
 from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, check_count, suggest
+from jaxlog_tracking.runs.incidents import Incident
 from jaxlog_tracking.runs.resume import FolderSetup
 from jaxlog_tracking.tracker.derived import Derive
 from jaxlog_tracking.tree.keys import column_key
@@ -24,6 +25,7 @@ class Options:
     derive: Derive
     on_nonfinite: str
     spikes: tuple[str, ...]
+    on_incident: Callable[[Incident], object] | None
     close_timeout: float
     flush_on_sigterm: bool
     monitor: bool
@@ -46,5 +48,9 @@ class Options:
         if (policy := self.on_nonfinite) not in _NONFINITE_POLICIES:
             hint = suggest(policy, _NONFINITE_POLICIES)
             raise JaxLogValueError(f"on_nonfinite must be 'warn', 'raise' or 'ignore'; got {policy!r}.{hint}")
+        if self.on_incident is not None and not callable(self.on_incident):
+            raise JaxLogTypeError(
+                f"on_incident takes a function of an Incident, and got {self.on_incident!r}."
+            )
         if not isinstance(self.close_timeout, int | float) or not self.close_timeout >= 0:
             raise JaxLogValueError(f"close_timeout takes seconds, 0 or more, and got {self.close_timeout!r}.")

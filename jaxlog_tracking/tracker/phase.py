@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxlog_tracking.buffers.pack import Layout
 from jaxlog_tracking.buffers.tape import MAX_CALLS, Push, Tape, Window
 from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.rows import Value
@@ -84,6 +85,13 @@ class OpenPhase:
         if self.window.crowded:
             self.run_steps.hand_over(self.window, self.row)
 
+    def add_fetched(self, words: np.ndarray, layout: Layout) -> None:
+        """Add a call for each of many steps. `words` has the axes (replica, step, word)."""
+        calls = range(self.row.calls + 1, self.row.calls + 1 + words.shape[1])
+        self.window.add_fetched(words.reshape(len(words), words[0].size), layout, calls)
+        self.row.calls = calls[-1]
+        self.run_steps.hand_over(self.window, self.row)
+
     def finish(self, distributed: bool) -> None:
         """Ask for the row. With several processes, this waits for it, so that all can have the same result."""
         result: Future[dict[str, Any]] = Future()
@@ -92,7 +100,7 @@ class OpenPhase:
         def make_row(tapes: Sequence[Tape], request: RowRequest) -> None:
             try:
                 result.set_result(by_key([_as_floats(own) for own in self.row.end(tapes, request)], replicas))
-            except Exception as error:
+            except BaseException as error:
                 result.set_exception(error)
                 raise
 

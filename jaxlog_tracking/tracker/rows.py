@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,10 +24,8 @@ from jaxlog_tracking.runs.format import PER_SECOND
 from jaxlog_tracking.tracker.alarm import NonFiniteAlarm
 from jaxlog_tracking.tracker.derived import derived
 from jaxlog_tracking.tracker.destinations import Destinations
+from jaxlog_tracking.tracker.keys import RowKeys, Values, keeps_own_key
 from jaxlog_tracking.tracker.options import Options
-
-# For each replica, its values by key.
-Values: TypeAlias = list[dict[str, Value]]
 
 
 class RowRequest(NamedTuple):
@@ -39,12 +37,14 @@ class RowRequest(NamedTuple):
         asked: The time, by `time.perf_counter`.
         fence: An array that is ready once the device has done all that it had been given by then. A tape serves as
             well, so it is needed only if the last call put nothing on one.
+        is_from_worker: Whether a function from `derive` asked for it. Deriving from that row might never end.
     """
 
     number: int
     steps_so_far: int
     asked: float
     fence: jax.Array | None = None
+    is_from_worker: bool = False
 
 
 @dataclass(kw_only=True)
@@ -82,6 +82,7 @@ class RowMaker:
     Attributes:
         latest: The newest value of each key. It is replaced whole, so other threads can read it without a lock.
         labels: What rows show in place of the count.
+        keys: Names and checks the keys.
     """
 
     def __init__(
@@ -90,31 +91,43 @@ class RowMaker:
         self.latest: dict[str, Any] = {}
         self.labels = Labels(options.step_key, once)
         self._options, self._destinations, self._alarm, self._once = options, destinations, alarm, once
+        self.keys = RowKeys(once)
         self._running = RunningTotals(destinations.stored_totals)
         self._described: dict[str, set[str]] = defaultdict(set)  # the keys that run.json has, by their prefix
         self._described_timings: set[str] = set()
+        self._orders: set[tuple[str, tuple[str, ...]]] = set()
 
     def make(self, draft: Draft) -> Values:
         """Make the row and hand it on. Returns its values, under their keys without a phase's prefix."""
         values = self._finish(draft)
         self._carry_totals(draft, values)
         timed = self._add_timings(draft, values)
-        if self._options.derive:
+        if self._options.derive and not draft.request.is_from_worker:
             self._derive(draft, values)
         if draft.steps and draft.selection.excludes(SPEED_KEY):  # Only now, since `derive` may read it.
             for own in values:
                 del own[SPEED_KEY]
         for key, problem in sorted(draft.totals.problems.items()):
             self._once(problem, topic=key)
-        if draft.steps is not None or any(values):
-            self._save(draft, _named(values, draft.selection), self._new_reducers(draft, timed))
+        named = self.keys.in_row(values, draft.selection)
+        if draft.steps is not None or any(named):
+            self._save(draft, named, self._new_reducers(draft, timed))
         if draft.totals.first_nonfinite:
             self._sound_alarm(draft)
         return values
 
+    def note_order(self, order: tuple[str, ...], selection: Selection) -> None:
+        """Take the keys of a call in the order in which it computed them, for the run folder."""
+        if (selection.prefix, order) not in self._orders:
+            self._orders.add((selection.prefix, order))
+            self._destinations.note_order(list(map(selection.with_prefix, order)))
+
     def _finish(self, draft: Draft) -> Values:
         """Each key's value, for every replica of the run. One that gets no row has no values."""
-        values = draft.totals.values(draft.seconds)
+        values = [
+            own | self.keys.of_parts(parts, own, draft.totals.layouts, draft.selection) if parts else own
+            for own, parts in draft.totals.finish(draft.seconds)
+        ]
         for own in values:
             own.update(draft.media)
             if draft.steps:
@@ -128,7 +141,7 @@ class RowMaker:
     def _add_timings(self, draft: Draft, values: Values) -> list[str]:
         """Returns the keys that were added. `include` does not apply to them, and a logged value wins over one."""
         selection = replace(draft.selection, include=None) if draft.timings else draft.selection
-        timings = {key: x for key, x in draft.timings.items() if _is_kept(key, selection)}
+        timings = {key: x for key, x in draft.timings.items() if keeps_own_key(key, selection)}
         for key in sorted(key for key in timings if any(key in own for own in values)):
             del timings[key]
             self._once(
@@ -152,7 +165,7 @@ class RowMaker:
     def _derive(self, draft: Draft, values: Values) -> None:
         for own in filter(None, values):
             new = derived(self._options.derive, own, self._once, is_window=draft.steps is not None)
-            own.update({key: value for key, value in new.items() if _is_kept(key, draft.selection)})
+            own.update({key: value for key, value in new.items() if keeps_own_key(key, draft.selection)})
 
     def _new_reducers(self, draft: Draft, timed: Collection[str]) -> dict[str, str]:
         """For `run.json`: the name of the reducer of each key that it does not have yet."""
@@ -171,11 +184,8 @@ class RowMaker:
             for own in values:
                 own[COUNT_KEY] = count
         has_row = [draft.only is None or at in draft.only for at in range(replicas.size)]
-        new = by_key(values, replicas)
-        if draft.only is not None:  # The other replicas keep their values.
-            mask = np.reshape(has_row, replicas)
-            new = {key: np.where(mask, x, self.latest.get(key, math.nan)) for key, x in new.items()}
-        self.latest = self.latest | new
+        self.latest = self.latest | by_key(values, replicas, self.latest)
+        self.keys.check_step(labels or [count], values, draft.selection.prefix)
         wall_time = time.time() - (time.perf_counter() - draft.ended)
         rows = [
             Row(labels[at] if labels else count, wall_time, own) if has_row[at] else None
@@ -196,24 +206,17 @@ class RowMaker:
         self._alarm.see(request.number, moments, set(map(name, totals.local_keys)))
 
 
-def _is_kept(key: str, selection: Selection) -> bool:
-    """Whether `include` and `exclude` keep a key that the tracker makes itself, and so does not rename."""
-    return Selection(selection.include, selection.exclude).keeps(selection.with_prefix(key))
-
-
-def _named(values: Values, selection: Selection) -> Values:
-    """The values under their keys in the row."""
-    if not selection.prefix:
-        return values
-    return [{selection.with_prefix(key): value for key, value in own.items()} for own in values]
-
-
-def by_key(values: Sequence[Mapping[str, Value]], replicas: Replicas) -> dict[str, Any]:
-    """Each key's value or, with replicas, an array of them that has NaN where one is absent."""
+def by_key(
+    values: Sequence[Mapping[str, Value]], replicas: Replicas, earlier: Mapping[str, Any] = {}
+) -> dict[str, Any]:
+    """Each key's value or, with replicas, an array of them. A replica that has none keeps its `earlier` one, or NaN."""
     if not replicas:
         return dict(values[0])
-    keys = dict.fromkeys(key for own in values for key in own)
-    return {key: np.array([own.get(key, math.nan) for own in values]).reshape(replicas) for key in keys}
+    found = {}
+    for key in dict.fromkeys(key for own in values for key in own):
+        old = np.ravel(earlier[key]) if key in earlier else [math.nan] * len(values)
+        found[key] = np.array([own.get(key, x) for own, x in zip(values, old, strict=True)]).reshape(replicas)
+    return found
 
 
 class Labels:

@@ -38,7 +38,7 @@ class Steps:
     def __init__(self, windows: Windows, worker: Worker, monitor: Monitor, aggregates: bool) -> None:
         options = windows.options
         self.every, self.aggregates = options.every, aggregates
-        self.window = Window(options.selection, {})
+        self.window = Window(options.selection, windows.row_maker.keys.of_run)
         self.count = self.rows = 0
         self.closed = False
         self._waits_for_rows = options.on_nonfinite == "raise"
@@ -46,6 +46,7 @@ class Steps:
         self.windows, self._worker, self._monitor = windows, worker, monitor
         self._reading: Reading = {}  # when the open window began
         self._window_start = 0
+        self._last_news = time.perf_counter()  # when a window last ended, or a phase
         self._mid_step = False  # whether the window holds values of the step in progress
 
     def start_at(self, count: int) -> None:
@@ -80,9 +81,15 @@ class Steps:
         self._worker.keep_up()
         return earlier
 
-    def add_fetched(self, words: np.ndarray, layout: Layout) -> None:
-        """Add the steps of a compiled loop. `words` has the axes (replica, step, word)."""
+    def add_fetched(self, words: np.ndarray, layout: Layout, times: np.ndarray | None = None) -> None:
+        """Add the steps of a compiled loop. `words` has the axes (replica, step, word).
+
+        `times` has the time at which each step ended, if that is not now.
+        """
         with self.lock:
+            if self.closed and times is not None:
+                raise JaxLogRuntimeError(_OVERTAKEN)
+            first = self.count
             while words.shape[1]:
                 now, words = words[:, : self.steps_left()], words[:, self.steps_left() :]
                 steps = range(self.count + 1, self.count + 1 + now.shape[1])
@@ -91,8 +98,13 @@ class Steps:
                 if self.count % self.every:
                     self._fold(self.window, self.windows.fold)
                 else:
-                    self._end_window(None)
+                    self._end_window(None, None if times is None else float(times[self.count - first - 1]))
         self._worker.keep_up()
+
+    def times_of(self, steps: int) -> np.ndarray:
+        """When each of so many steps ended, if they took equally long and filled the time since the last news."""
+        began, self._last_news = self._last_news, time.perf_counter()
+        return np.linspace(began, self._last_news, steps + 1)[1:]
 
     def skip(self, steps: int) -> None:
         """Count steps that log nothing."""
@@ -112,7 +124,7 @@ class Steps:
     def request_single_row(self, window: Window, make: Callable[..., object]) -> None:
         """Have the worker call `make(tapes, request)` with the tapes of a phase or a write."""
         with self.lock:
-            if self.closed:
+            if self.closed and not self._worker.is_current:
                 raise JaxLogRuntimeError(_OVERTAKEN)
             # The row shows the latest label, and comes after the writes in earlier steps. Both are still on tapes.
             layouts = (tape.calls[-1].layout for tape in self.window.tapes if tape.calls)
@@ -134,7 +146,8 @@ class Steps:
 
     def when_device_is_here(self, run: Callable[[int], object]) -> None:
         """Have the worker call `run(count)`, with its clock at the time when the device reaches this point."""
-        count, asked, after = self.count, time.perf_counter(), fence()
+        count, after = self.count, fence()
+        self._last_news = asked = time.perf_counter()
 
         def job() -> None:
             self.windows.clock.catch_up(asked, [after])
@@ -156,13 +169,17 @@ class Steps:
 
     def _request(self, count: int, after: jax.Array | None = None) -> RowRequest:
         self.rows += 1
-        return RowRequest(self.rows, count, time.perf_counter(), after)
+        return RowRequest(self.rows, count, time.perf_counter(), after, self._worker.is_current)
 
-    def _end_window(self, after: jax.Array | None) -> None:
+    def _end_window(self, after: jax.Array | None, ended: float | None = None) -> None:
         began = self._reading
         if self._monitor.is_on or self._monitor.timers:
             self._reading = self._monitor.read()
         end = WindowEnd(self.count - self._window_start, self._mid_step, (began, self._reading))
         request = self._request(self.count + self._mid_step, after)
+        if ended is None:
+            self._last_news = request.asked
+        else:
+            request = request._replace(asked=ended)
         self._worker.submit(functools.partial(self.windows.end, request=request, end=end), self.window, after)
         self._window_start, self._mid_step = self.count, False

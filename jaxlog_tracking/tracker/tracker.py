@@ -23,6 +23,7 @@ from jaxlog_tracking.buffers.select import (
     Selection,
     choose_for_log,
     choose_for_write,
+    shape_of,
     without_media,
 )
 from jaxlog_tracking.buffers.tape import Window
@@ -30,6 +31,7 @@ from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.rows import as_globs
 from jaxlog_tracking.runs.incidents import Incident
+from jaxlog_tracking.runs.reader import Run
 from jaxlog_tracking.runs.resume import FolderSetup
 from jaxlog_tracking.tracker.channel import Address, Settings
 from jaxlog_tracking.tracker.compiled_step import write_in_compiled_code
@@ -38,8 +40,10 @@ from jaxlog_tracking.tracker.lifecycle import BY_NUMBER, Lifecycle
 from jaxlog_tracking.tracker.options import Options
 from jaxlog_tracking.tracker.phase import OpenPhase, Phase
 from jaxlog_tracking.tracker.scan import Scanner
+from jaxlog_tracking.tracker.stacked import StackedSteps
 from jaxlog_tracking.tree.boundary import is_traced
 from jaxlog_tracking.tree.log import PyTree
+from jaxlog_tracking.tree.walk import flatten
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -73,9 +77,15 @@ class JaxLogTracker:
         derive: More keys, computed on the host from each row, as in `{"error": lambda row: 1 - row["acc"]}`.
         resume: Continue the run in the folder, or start one if there is none.
         start_step: The count to go on from. In a resumed run, later rows are moved to a backup.
-        overwrite: Replace a run that is in the folder.
+        overwrite: Replace a run that is in the folder. A tracker that this thread left open there is closed first.
+        fork_from: A run, its folder or its URL. The new run begins with that run's rows, media and totals up to
+            `start_step`, or else up to its end. With `resume=True`, a fork that exists is resumed.
+        tags: Words by which to find the run, also in W&B and MLflow.
+        notes: Free text about the run.
         on_nonfinite: What a NaN or an infinity causes: `"warn"`, `"raise"` or `"ignore"`.
         spikes: Glob patterns of the keys in which a single step far above its neighbours is an incident.
+        on_incident: Called once with each `Incident`, on the training thread, by the next call on the tracker after it
+            was found. It may save a checkpoint, or raise. Several processes do not call it at the same step.
         replicas: The number of independent runs that the leading axis of every value indexes. For nested
             vmaps it is a tuple, outermost first, and the runs are numbered in row-major order.
         close_timeout: The most seconds that `close` waits for mirrors, and that it and `flush` wait for an upload.
@@ -112,8 +122,12 @@ class JaxLogTracker:
         resume: bool = False,
         start_step: int | None = None,
         overwrite: bool = False,
+        fork_from: str | os.PathLike[str] | Run | None = None,
+        tags: Iterable[str] | None = None,
+        notes: str | None = None,
         on_nonfinite: Literal["warn", "raise", "ignore"] = "warn",
         spikes: str | Iterable[str] = ("*loss", "*grads/global_norm"),
+        on_incident: Callable[[Incident], object] | None = None,
         replicas: int | Sequence[int] | None = None,
         close_timeout: float = 60,
         flush_on_sigterm: bool = False,
@@ -128,6 +142,10 @@ class JaxLogTracker:
             start_step=start_step,
             overwrite=overwrite,
             replicas=Replicas.of(replicas),
+            step_key=step_key,
+            fork_from=fork_from,
+            tags=tags,
+            notes=notes,
         )
         options = Options(
             folder=folder,
@@ -138,6 +156,7 @@ class JaxLogTracker:
             step_key=step_key,
             on_nonfinite=on_nonfinite,
             spikes=as_globs(spikes, "spikes"),
+            on_incident=on_incident,
             close_timeout=close_timeout,
             flush_on_sigterm=flush_on_sigterm,
             monitor=monitor,
@@ -172,22 +191,49 @@ class JaxLogTracker:
             if step is not None and isinstance(target, OpenPhase):
                 target.row.has_label = True
         self._lifecycle.commit(target, pushes, advance)
+        self._lifecycle.call_on_incident()
+
+    def log_steps(self, tree: PyTree) -> None:
+        """Many training steps at once, such as those that a `lax.scan` has returned. It waits for the values.
+
+        The rows are those that `log` would make of each step in turn, for one dispatch and one transfer. Rates take
+        the steps to have been equally long, and to have filled the time since the last window or phase ended.
+
+        Args:
+            tree: As for `log`. The leading axis of every value and weight is steps, after the axes of replicas.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> from jaxlog_tracking import read_run
+            >>> with JaxLogTracker(name="steps", every=2) as tracker:
+            ...     tracker.log_steps({"loss": jnp.array([4.0, 2.0, 1.0])})
+            >>> read_run(tracker.dir).series("loss")
+            (array([2, 3]), array([3., 1.]))
+        """
+        lifecycle = self._lifecycle
+        if (target := lifecycle.begin("tracker.log_steps")) is None:
+            return
+        tree, leaves, treedef = flatten(tree)
+        replicas, selection = lifecycle.options.replicas, target.window.selection
+        # Choosing needs to know only which leaves are a scalar in each step.
+        in_one_step = [0 if len(shape_of(leaf)) == len(replicas) + 1 else leaf for leaf in leaves]
+        chosen = _choose(lifecycle, self._overlooked, selection, tree, in_one_step)
+        # If nothing is kept, the values that are left out still say how many steps there were.
+        counted = chosen if chosen.all_sites else choose_for_log(tree, in_one_step, Selection(), None)
+        stacked = StackedSteps(counted, leaves, replicas)
+        if not target.aggregates:
+            lifecycle.steps.skip(stacked.count)
+        elif counted is not chosen or not stacked.fits_the_device:
+            for own in stacked.leaves_of_each_step():
+                self.log(jax.tree.unflatten(treedef, own))
+        elif stacked.count:
+            lifecycle.add_steps(target, *stacked.words(selection))
+        lifecycle.call_on_incident()
 
     def _new_packer(self, selection: Selection) -> TreePacker:
-        lifecycle, overlooked = self._lifecycle, self._overlooked
-
-        def choose(tree: PyTree, leaves: Sequence[object]) -> Chosen:
-            chosen = choose_for_log(tree, leaves, selection, lifecycle.options.step_key)
-            if keys := [key for key in chosen.overlooked if key not in overlooked]:
-                overlooked.update(keys)
-                lifecycle.notify(
-                    f"Not logged: {', '.join(map(repr, keys))}. Beside a Log, only values in a Log count. Wrap "
-                    f"each, as in Log(x), or silence this with exclude={keys!r}."
-                )
-            return chosen
-
+        choose = functools.partial(_choose, self._lifecycle, self._overlooked, selection)
         return self._packers.setdefault(
-            selection.packing, TreePacker(choose, selection, lifecycle.options.replicas)
+            selection.packing, TreePacker(choose, selection, self._lifecycle.options.replicas)
         )
 
     def write(self, tree: PyTree, step: object = None, *, replica: int | None = None) -> None:
@@ -221,6 +267,26 @@ class JaxLogTracker:
         window.add(pushes, 0)
         lifecycle.steps.write(window, replica, {key: value for key, (_, value) in media.items()})
         lifecycle.give_warnings()
+        lifecycle.call_on_incident()
+
+    def set_context(self, values: object) -> None:
+        """Describe the steps from the next one on, until this is called again. `None` describes them no longer.
+
+        The values are saved only around incidents, as `incident.context[step]`.
+
+        Args:
+            values: Up to 64 kB of JSON values and arrays, such as a shard or the ids of a batch's examples. Pass
+                arrays that are on the host, since it waits for those on a device.
+
+        Examples:
+            >>> with JaxLogTracker(name="context", on_nonfinite="ignore") as tracker:
+            ...     for shard, loss in enumerate([1.0, float("nan")]):
+            ...         tracker.set_context({"shard": shard})
+            ...         tracker.log({"loss": loss})
+            >>> tracker.incidents[0].context
+            {1: {'shard': 0}, 2: {'shard': 1}}
+        """
+        self._lifecycle.set_context(values)
 
     def update_config(self, values: object) -> None:
         """Add to the config, in the run folder and in each mirror. Nested dicts are merged.
@@ -314,6 +380,9 @@ class JaxLogTracker:
             (100, 74.5)
         """
         address = self._address("tracker.scan")
+        if address.lifecycle is not None:
+            address.lifecycle.check_not_on_worker("tracker.scan")
+            address.lifecycle.call_on_incident()
         self._scanner = self._scanner or Scanner(address)
         return self._scanner.scan(f, init, xs, length, unroll)
 
@@ -402,3 +471,17 @@ class JaxLogTracker:
         if self._passed_as is not None:
             return f"JaxLogTracker({self._passed_as.number!r})"
         return f"JaxLogTracker(dir={str(self.dir)!r}, step={self._lifecycle.steps.count})"
+
+
+def _choose(
+    lifecycle: Lifecycle, overlooked: set[str], selection: Selection, tree: PyTree, leaves: Sequence[object]
+) -> Chosen:
+    """What `log` takes from a tree. It warns of scalars that it passes over, unless they are among the `overlooked`."""
+    chosen = choose_for_log(tree, leaves, selection, lifecycle.options.step_key)
+    if keys := [key for key in chosen.overlooked if key not in overlooked]:
+        overlooked.update(keys)
+        lifecycle.notify(
+            f"Not logged: {', '.join(map(repr, keys))}. Beside a Log, only values in a Log count. Wrap "
+            f"each, as in Log(x), or silence this with exclude={keys!r}."
+        )
+    return chosen

@@ -20,9 +20,10 @@ from jaxlog_tracking.media import Media
 from jaxlog_tracking.reducers.numerics import Array
 from jaxlog_tracking.replicas import NO_REPLICAS
 from jaxlog_tracking.tracker.incidents import IncidentFinder
+from jaxlog_tracking.tracker.keys import Values
 from jaxlog_tracking.tracker.monitor import Reading, timings_of_phase, timings_of_window
 from jaxlog_tracking.tracker.options import Options
-from jaxlog_tracking.tracker.rows import Draft, RowMaker, RowRequest, Values
+from jaxlog_tracking.tracker.rows import Draft, RowMaker, RowRequest
 from jaxlog_tracking.tracker.worker import is_ready
 
 _LEAST_SECONDS = 1e-9
@@ -74,7 +75,7 @@ class Windows:
     def fold(self, tapes: Sequence[Tape], request: RowRequest) -> None:
         """Add tapes to the open window, and make the rows of the writes that ran inside their steps."""
         labels = self.row_maker.labels
-        fetched, writes = self.fetch(tapes, self._totals)
+        fetched, writes = self.fetch(tapes, self._totals, self.options.selection)
         for write in writes:
             labels.current = write.labels or labels.current
             self.make_written_row(write, request._replace(steps_so_far=write.step))
@@ -116,9 +117,14 @@ class Windows:
         """For how long training has gone on in the open window."""
         return self.clock.training_time(count) + time.perf_counter() - self.clock.reached - self._began
 
-    def fetch(self, tapes: Sequence[Tape], totals: Totals) -> tuple[list[FetchedCalls], list[CompiledWrite]]:
+    def fetch(
+        self, tapes: Sequence[Tape], totals: Totals, selection: Selection
+    ) -> tuple[list[FetchedCalls], list[CompiledWrite]]:
         """Fold tapes into `totals`. Returns their calls, and the writes that ran inside those, in order."""
         fetched = [calls for tape in tapes for calls in totals.add(tape)]
+        totals.merge_in_order()
+        for calls in fetched:
+            self.row_maker.note_order(calls.layout.order, selection)
         for first, last, error in totals.failures:
             steps = f"step {first}" if first == last else f"steps {first} to {last}"
             self._notify(f"The device failed, so values of {steps} are missing from their row: {error}")
@@ -168,7 +174,7 @@ class SingleRow:
         self.only = None if replica is None else [replica]
 
     def fold(self, tapes: Sequence[Tape], request: RowRequest) -> None:
-        for write in self._windows.fetch(tapes, self._totals)[1]:
+        for write in self._windows.fetch(tapes, self._totals, self._selection)[1]:
             self._windows.make_written_row(write, request)
 
     def end(self, tapes: Sequence[Tape], request: RowRequest) -> Values:

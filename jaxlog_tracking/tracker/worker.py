@@ -59,7 +59,12 @@ class Worker:
         self._words_given = self._words_done = 0  # each is changed by one side only
         # A queue, since an `Event` is not safe to set in a signal handler.
         self._hurry: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._stopped = False
+        self._stopped = self._has_ended = False
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the caller is one of its jobs, such as a function from `derive` that uses the tracker."""
+        return threading.get_ident() == self._thread.ident and not self._has_ended
 
     def start(self) -> None:
         self._thread.start()
@@ -80,11 +85,11 @@ class Worker:
         self._jobs.put(_Job(run, 0, None, [after]))
 
     def mark(self) -> threading.Event:
-        """An event that is set once all jobs so far are done."""
+        """An event that is set once all jobs so far are done. A job that asks for one cannot wait for itself."""
         done = threading.Event()
         self._jobs.put(_Job(None, 0, done))
         self.hurry()
-        if self._stopped:
+        if self._stopped or self.is_current:
             done.set()
         return done
 
@@ -110,6 +115,7 @@ class Worker:
             while (pause := self._do_all(self._next_job())) is not None:
                 with contextlib.suppress(queue.Empty):
                     self._hurry.get(timeout=pause)
+        self._has_ended = True  # A later thread may get the same identifier.
 
     def _next_job(self) -> _Job:
         with contextlib.suppress(queue.Empty):
@@ -145,7 +151,7 @@ class Worker:
         else:
             try:
                 job.run()
-            except Exception as error:
+            except BaseException as error:  # Code of the user's may have called sys.exit.
                 self._notify(f"A row could not be made, and is lost: {error!r}")
             self._words_done += job.words
         return True
