@@ -88,7 +88,7 @@ def read_all(paths: Sequence[str | os.PathLike[str]], read: Callable[[Path], T])
         groups: dict[str, list[T]] = {}
         for top in attempt(lambda: run_paths(place), safe_place):
             for path, run in attempt(functools.partial(read_new, top), top):
-                inside = [name for name in path.relative_to(top).parts if not _is_seed_in_file(name)]
+                inside = () if path is top else sources.without_seed(path).relative_to(top).parts
                 groups.setdefault("/".join([safe_place, *inside]), []).append(run)
         return [Found(*group) for group in groups.items()]
 
@@ -99,10 +99,6 @@ def read_all(paths: Sequence[str | os.PathLike[str]], read: Callable[[Path], T])
     if not found:
         raise errors[-1]
     return found
-
-
-def _is_seed_in_file(name: str) -> bool:
-    return name.lower().startswith("seed=")
 
 
 def _without_mirrors(places: Sequence[str]) -> list[str]:
@@ -250,7 +246,7 @@ def run_names(found: Sequence[Found[T]], name_and_path: Callable[[T], tuple[str,
     names, places = [], []
     for each in found:
         for name, path in map(name_and_path, each.replicas):
-            is_replica = fmt.REPLICA_DIR.fullmatch(path.name) or _is_seed_in_file(path.name)
+            is_replica = fmt.REPLICA_DIR.fullmatch(path.name) or sources.without_seed(path) != path
             is_inside = is_replica and not each.place.rstrip("/").endswith(path.name)
             names.append(name or path.name)
             places.append(f"{each.place}/{path.name}" if is_inside else each.place)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from jaxlog_tracking.errors import JaxLogValueError, Once, listed, suggest, warn
+from jaxlog_tracking.errors import JaxLogValueError, Once, RunNotFoundError, listed, suggest, warn
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.columns import EMPTY, Columns, by_step
 from jaxlog_tracking.runs.config import Config
@@ -99,6 +99,21 @@ def sync_folder(path: Path) -> Path:
     return folder.joinpath(*address)
 
 
+def without_seed(path: Path) -> Path:
+    """The path that the seeds of one setting in a file share, such as `all.csv/algo=ppo`. Any other is unchanged."""
+    return path.parent if path.name.lower().startswith("seed=") and not path.exists() else path
+
+
+def check_only_seeds_differ(paths: Sequence[Path]) -> None:
+    """Raise if these runs of one file are of several settings, whose mean would say nothing."""
+    source, address = source_of(paths[0])
+    if address and len(set(map(without_seed, paths))) > 1:
+        raise RunNotFoundError(
+            f"{source} holds runs that differ in more than their seed. Name one setting, such as "
+            f"{without_seed(paths[0])}, or use jaxlog ls."
+        )
+
+
 def read_source(path: Path, step_names: Sequence[str], live: bool) -> list[SourceRun]:
     """The runs at `path`, in whichever format they are. `Source.read` describes the arguments."""
     source, address = source_of(path)
@@ -113,7 +128,7 @@ def read_source(path: Path, step_names: Sequence[str], live: bool) -> list[Sourc
         return [replace(runs[0], path=path)]
     if chosen := [run for run in runs if run.path.parts[: len(address)] == address]:
         return [replace(run, path=source / run.path) for run in chosen]
-    names = [run.path.as_posix() for run in runs]
+    names = ["/".join(run.path.parts[: len(address)]) for run in runs]
     offer = f"It holds {listed(names)}.{suggest('/'.join(address), names)}" if runs[1:] else "It is one run."
     raise JaxLogValueError(f"{source} has no run {'/'.join(address)!r}. {offer}")
 
