@@ -39,7 +39,14 @@ from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.order import Turn, in_computed_order
 from jaxlog_tracking.reducers.base import Partial, Reducer, collapse, measure, measure_on_host
 from jaxlog_tracking.reducers.moments import Last
-from jaxlog_tracking.reducers.numerics import Array, is_float, to_words, widened, with_automatic_sharding
+from jaxlog_tracking.reducers.numerics import (
+    Array,
+    as_rounded,
+    is_float,
+    to_words,
+    widened,
+    with_automatic_sharding,
+)
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tree.keys import ROOT_KEY, KeyClaims, column_key, storable
 from jaxlog_tracking.tree.log import LogBundle, PyTree, WordsOfKeys, as_reduce, reducers_in
@@ -438,7 +445,7 @@ def _section_and_item(value: jax.Array | HostNumber | HostArray) -> tuple[Sectio
     if isinstance(value, HostArray):
         data = value.data.astype(np.float64) if is_float(value) else widened(value.data)
         return Section("constants", data.dtype), data.reshape(len(data), -1)
-    array = widened(value)
+    array = widened(as_rounded(value))
     if array.size == 1:
         return Section("scalars", array.dtype), array.reshape(()) if array.ndim else array
     return Section("arrays", array.dtype), array.reshape(-1)

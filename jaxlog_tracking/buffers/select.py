@@ -86,7 +86,7 @@ class Selection:
 
     def with_prefix(self, key: str) -> str:
         """A renamed key with the phase's prefix. It is renamed again, since a rule may begin with that prefix."""
-        return self.renamed(self.prefix + key) if self.prefix else key
+        return self.renamed(column_key(self.prefix + key)) if self.prefix else key
 
     @property
     def keeps_all(self) -> bool:
@@ -112,7 +112,9 @@ class Selection:
 
     def may_keep(self, key: str, reduce: Reduce, split: int | None) -> bool:
         """False if none of a value's keys can be kept. The keys of a split depend on a shape, not yet known here."""
-        if split is None:
+        if split is None and host_can_reduce(
+            reduce
+        ):  # Any other reducer may finish to a dict, with keys below.
             return any(self.keeps(key, column_key(key, reduce, reducer)) for reducer in reducers_in(reduce))
         if any(f"{old}/".startswith((f"{key}/", f"{self.prefix}{key}/")) for old, _ in self.renames):
             return True
@@ -133,7 +135,10 @@ class Selection:
             check_key_count(size, key)
         for index in [None] if size is None else range(size):
             column = column_key(key, reduce, reducer, index)
-            if self.keeps_all or self.keeps(key, column):
+            may_have_parts = (
+                not reducer.batched and not self.excludes(key) and self.may_keep(column, reducer, None)
+            )
+            if self.keeps_all or self.keeps(key, column) or may_have_parts:
                 yield index or 0, column
 
 

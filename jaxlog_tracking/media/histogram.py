@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError
 from jaxlog_tracking.media.base import Media, real_array
 
+_MOST_BINS = 1_000_000
+
 
 @dataclass(frozen=True, eq=False, init=False)
 class Histogram(Media):
@@ -59,8 +61,10 @@ class Histogram(Media):
     @classmethod
     def from_values(cls, values: ArrayLike, bins: int = 64) -> "Histogram":
         """Count an array's elements, on the host, in equal bins from the least to the greatest."""
-        if bins < 1:
-            raise JaxLogValueError(f"A histogram needs at least one bin, and got {bins=}.")
+        if not 1 <= bins <= _MOST_BINS:
+            raise JaxLogValueError(
+                f"A histogram needs at least one bin and at most {_MOST_BINS:,}, and got {bins=}."
+            )
         samples = real_array(values, "Histogram's values").astype(np.float64).ravel()
         finite = samples[np.isfinite(samples)]
         low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)

@@ -13,7 +13,7 @@ there, is the power of two that `weight` and the reducer's `weighted_fields` hav
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any, ClassVar, TypeAlias
 
 import jax
@@ -27,6 +27,7 @@ from jaxlog_tracking.reducers.numerics import (
     Array,
     Axes,
     Halves,
+    as_rounded,
     extreme,
     is_float,
     is_on_a_mesh,
@@ -86,6 +87,8 @@ class Reducer:
     # Whether it overrides `measure_batch` and `merge_batch`, which work on many keys at once and in NumPy as
     # well as in JAX. Then `finish` gets the fields of many keys too, and scalars need no work on the device.
     batched: ClassVar[bool] = False
+    # Whether the order in which states are merged matters.
+    ordered: ClassVar[bool] = False
     # Whether only the latest step of a window counts.
     latest_step_only: ClassVar[bool] = False
     # Whether the finished value is divided by the window's seconds.
@@ -172,14 +175,26 @@ class Reducer:
         # The brackets keep these apart from the fields that every state has.
         return {f"[{name}]": jnp.asarray(array).astype(x.dtype) for name, array in fields.items()}
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # The equality that it would inherit from a dataclass overlooks what its own `__init__` adds.
+        if is_dataclass(cls) and "__init__" in vars(cls) and not {"__eq__", "__hash__"} & vars(cls).keys():
+            cls.__eq__, cls.__hash__ = Reducer.__eq__, Reducer.__hash__  # type: ignore[method-assign]
+
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
+        return type(other) is type(self) and _settings(other) == _settings(self)
 
     def __hash__(self) -> int:
-        return hash((type(self), *sorted(vars(self).items())))
+        return hash((type(self), *sorted(_settings(self).items())))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in vars(self).items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in _settings(self).items())})"
+
+
+def _settings(reducer: object) -> dict[str, Any]:
+    """An instance's attributes, with those in the `__slots__` of any of its classes."""
+    state = object.__getstate__(reducer)
+    return vars(reducer) | state[1] if isinstance(state, tuple) else vars(reducer)
 
 
 def check_reducer(reducer: Reducer) -> None:
@@ -278,7 +293,8 @@ class Elements:
 
     def mean(self, terms: Array) -> Array:
         """The weighted mean, for a value that later sums depend on."""
-        if self.xp is np or not is_on_a_mesh(terms) or not self.axes:
+        # A TPU has no complex numbers of 128 bits.
+        if self.xp is np or not is_on_a_mesh(terms) or not self.axes or terms.dtype != np.float32:
             return quotient(self.sum(terms), self.common["weight"])
         # XLA joins the collectives of one dtype only up to the first that depends on another. As one complex sum,
         # these two stay out of the way of the float sums that follow, for all keys.
@@ -392,6 +408,7 @@ def measure_on_host(value: Array, reducer: Reducer, weight: Array | None = None,
 
 
 def _measure(value: Array, weight: Array | None, reducer: Reducer, keep: Axes) -> Partial:
+    value, weight = as_rounded(value), None if weight is None else as_rounded(weight)
     axes = tuple(axis for axis in range(value.ndim) if axis not in keep)
     is_large = (
         namespace(value) is jnp and is_float(value) and math.prod(value.shape[axis] for axis in axes) >= LARGE

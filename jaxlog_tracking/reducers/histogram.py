@@ -18,6 +18,7 @@ from jaxlog_tracking.reducers.base import Elements, Fields, Partial, Reducer, St
 from jaxlog_tracking.reducers.numerics import (
     Array,
     Axes,
+    bits_of,
     extreme,
     is_float,
     namespace,
@@ -122,17 +123,17 @@ class Binning(Counting):
         values = elements.floats if is_float(elements.raw) else elements.raw
         finite = elements.xp.isfinite(elements.floats)
         counted = finite if elements.counted is None else finite & elements.counted
-        grid = _grid(values, values, counted, elements.axes, elements.floats.dtype)
-        slots = _slots(values, finite, elements.spread(grid["min"]), elements.spread(grid["width"]))
+        grid = grid_of(values, values, counted, elements.axes, elements.floats.dtype)
+        slots = bins_of(values, finite, elements.spread(grid["min"]), elements.spread(grid["width"]))
         return grid | self.count(slots, elements, BINS + 1)
 
     def merge_batch(self, stack: Stack) -> Fields:
         xp, parts = stack.xp, stack.fields
         counted = stack.counted & (parts["width"] > 0)
-        grid = _grid(parts["min"], parts["max"], counted, (0,), parts["width"].dtype, parts["width"].max(0))
-        left_edges = _left_edges(parts["min"], parts["width"])
-        is_bin = xp.broadcast_to(xp.arange(BINS + 1) < BINS, left_edges.shape)
-        slots = _slots(left_edges, is_bin, grid["min"][None, ..., None], grid["width"][None, ..., None])
+        grid = grid_of(parts["min"], parts["max"], counted, (0,), parts["width"].dtype, parts["width"].max(0))
+        edges = left_edges(parts["min"], parts["width"])
+        is_bin = xp.broadcast_to(xp.arange(BINS + 1) < BINS, edges.shape)
+        slots = bins_of(edges, is_bin, grid["min"][None, ..., None], grid["width"][None, ..., None])
         axes = 0, slots.ndim - 1
         return grid | {
             name: count_slots(slots, parts[name], axes, BINS + 1)
@@ -159,7 +160,7 @@ class BinningAsValues(Binning):
         counts, nonfinite = fields["wrapped"][..., :BINS], fields["wrapped"][..., BINS:]
         found = width > 0
         bins = jnp.broadcast_to(jnp.arange(BINS, dtype=np.int32), counts.shape)
-        holds_maximum = bins == _slots(high, found, low, width)
+        holds_maximum = bins == bins_of(high, found, low, width)
         weights = jnp.concatenate(
             [counts - holds_maximum.astype(np.uint32), found.astype(np.uint32), nonfinite], -1
         )
@@ -180,7 +181,7 @@ class LogBinning(Counting):
     def measure_batch(self, elements: Elements) -> Fields:
         x, xp = elements.floats, elements.xp
         # By the bits, since a device may take a subnormal number for 0.
-        limits, bits = np.finfo(x.dtype), xp.asarray(x).view(f"i{x.dtype.itemsize}")
+        limits, bits = np.finfo(x.dtype), bits_of(xp.asarray(x))
         magnitude = bits & np.iinfo(bits.dtype).max
         bins = xp.clip((magnitude >> limits.nmant) - limits.maxexp + 128, 0, len(_LOG_EDGES) - 2)
         slots = xp.where(xp.isfinite(x), xp.where(magnitude == 0, 0, 1 + bins), len(_LOG_EDGES))
@@ -221,13 +222,19 @@ class LogBinningAsValues(LogBinning):
 def _edges(fields: Fields) -> Array:
     width = fields["width"]
     low, high = (fields[name].astype(width.dtype) for name in ("min", "max"))
-    return namespace(width).minimum(_left_edges(low, width), high[..., None])
+    return namespace(width).minimum(left_edges(low, width), high[..., None])
 
 
-def _grid(
-    lows: Array, highs: Array, counted: Array, axes: Axes, dtype: np.dtype, at_least: Array = 0
+def grid_of(
+    lows: Array,
+    highs: Array,
+    counted: Array,
+    axes: Axes,
+    dtype: np.dtype,
+    at_least: Array = 0,
+    count: int = BINS,
 ) -> Fields:
-    """The narrowest bins that cover the counted values. Without any, all fields are 0."""
+    """The narrowest `count` bins that cover the counted values. Without any, all fields are 0."""
     xp = namespace(lows)
     found = xp.any(counted, axes)
     zero = np.zeros((), lows.dtype)
@@ -242,12 +249,12 @@ def _grid(
             (high % 2).astype(dtype) - (low % 2).astype(dtype)
         ) / 2
         magnitude = xp.minimum(magnitude, 1)
-    width = xp.maximum(_bin_width(half_range, magnitude), at_least)
+    width = xp.maximum(_bin_width(half_range, magnitude, count), at_least)
     return {"min": low, "max": high, "width": xp.where(found, width, 0)}
 
 
-def _slots(values: Array, finite: Array, low: Array, width: Array) -> Array:
-    """Each value's bin in the grid that starts at or below `low`."""
+def bins_of(values: Array, finite: Array, low: Array, width: Array, count: int = BINS) -> Array:
+    """Each value's bin in the grid that starts at or below `low`, or `count` if it is not finite."""
     xp = namespace(values)
     width = xp.where(width > 0, width, 1)
     if is_float(values):
@@ -255,14 +262,14 @@ def _slots(values: Array, finite: Array, low: Array, width: Array) -> Array:
     else:
         step = xp.maximum(width, 1).astype(values.dtype)
         bins = (values // step - low // step).astype(width.dtype) / xp.minimum(width, 1)
-    return xp.where(finite, xp.clip(xp.nan_to_num(bins), 0, BINS - 1), BINS).astype(np.int32)
+    return xp.where(finite, xp.clip(xp.nan_to_num(bins), 0, count - 1), count).astype(np.int32)
 
 
-def _left_edges(low: Array, width: Array) -> Array:
+def left_edges(low: Array, width: Array, count: int = BINS) -> Array:
     """The least value that each slot can hold, on a new last axis. It is exact wherever a bin is in use."""
     xp = namespace(width)
     low, width = low[..., None], xp.where(width > 0, width, 1)[..., None]
-    slots = xp.broadcast_to(xp.arange(BINS + 1, dtype=width.dtype), (*width.shape[:-1], BINS + 1))
+    slots = xp.broadcast_to(xp.arange(count + 1, dtype=width.dtype), (*width.shape[:-1], count + 1))
     if is_float(low):
         return xp.maximum((xp.floor(low / width) + slots) * width, low)
     step = xp.maximum(width, 1).astype(low.dtype)
@@ -312,9 +319,9 @@ def _trimmed(edges: Array, counts: Array) -> Histogram:
     )
 
 
-def _bin_width(half_range: Array, magnitude: Array) -> Array:
+def _bin_width(half_range: Array, magnitude: Array, count: int) -> Array:
     """The narrowest width for values up to `magnitude`. Half their range is finite; the whole need not be."""
     xp, limits = namespace(half_range), np.finfo(half_range.dtype)
     # Constant values get narrower bins than two neighbouring floats would, so they never coarsen a merge.
-    least = xp.maximum(magnitude * float(limits.eps / (4 * BINS)), float(limits.tiny))
-    return 2 * without_mantissa(xp.asarray(xp.maximum(half_range * (2 / (BINS - 2)), least)))
+    least = xp.maximum(magnitude * float(limits.eps / (4 * count)), float(limits.tiny))
+    return 2 * without_mantissa(xp.asarray(xp.maximum(half_range * (2 / (count - 2)), least)))

@@ -18,7 +18,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, warn
 from jaxlog_tracking.reducers.base import Elements, Fields, Partial, Reducer, Stack
-from jaxlog_tracking.reducers.numerics import Array, is_float, widened, with_automatic_sharding
+from jaxlog_tracking.reducers.numerics import Array, as_rounded, is_float, widened, with_automatic_sharding
 
 
 def is_metric(node: object) -> bool:
@@ -37,6 +37,7 @@ class Merge(Reducer):
     treedef: PyTreeDef | None = None
     size: int | None = None
     name = "merge"
+    ordered = True
 
     def measure_batch(self, elements: Elements) -> Fields:
         raise JaxLogTypeError("reduce='merge' takes an object with merge and compute, such as a CLU metric.")
@@ -138,7 +139,7 @@ def _partial_of(key: str, metric: Any, weight: Any, split: int | None, kept_axes
     leaves, treedef = jax.tree.flatten(metric)
     try:
         # Widened, since a sum of many bfloat16 metrics would stop growing.
-        leaves = [jax.lax.stop_gradient(widened(jnp.asarray(leaf))) for leaf in leaves]
+        leaves = [jax.lax.stop_gradient(widened(as_rounded(jnp.asarray(leaf)))) for leaf in leaves]
         at_least = min(kept_axes + (split is not None), *(leaf.ndim for leaf in leaves))
         reducer, shape, is_certain = _unstacked(treedef, leaves, at_least, _empty_shapes(metric))
         reducer.prepare()

@@ -40,20 +40,88 @@ def widened(array: Array) -> Array:
     return array.astype(np.float32 if is_float(array) else np.int32)
 
 
+def as_rounded(array: Array) -> Array:
+    """The same array. If it is of narrow floats, what is computed from it is sure to see them as they were rounded.
+
+    On a GPU or a TPU, XLA removes a cast to a narrow float that is followed by a cast back. A statistic would
+    then see values that never overflowed, or never fell to 0.
+    """
+    is_narrow = namespace(array) is jnp and is_float(array) and array.dtype.itemsize < 4
+    return _rounded_on_device(array) if is_narrow else array
+
+
+@jax.jit
+def _rounded_on_device(array: jax.Array) -> Array:
+    def kept_apart(x: jax.Array) -> Array:
+        # Unlike a barrier, `reduce_precision` does not make XLA store the array. But where a device computes in
+        # a wider format, it has no subnormal numbers and reserves an exponent, which is right only for bfloat16.
+        if x.dtype == jnp.bfloat16:
+            return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+        return jax.lax.optimization_barrier(x)
+
+    return jax.lax.platform_dependent(array, cpu=lambda x: x, default=kept_apart)
+
+
 def working_float(*arrays: Array) -> type:
     """float64 where that is free or asked for. Many accelerators are slow at it, or lack it."""
     wide = namespace(*arrays) is np or any(array.dtype.itemsize == 8 for array in arrays)
     return np.float64 if wide else np.float32
 
 
-def _bits(x: Array) -> Array:
+def bits_of(x: Array) -> Array:
+    """The signed integers that have the bits of these floats, of 32 or 64 bits."""
+    if namespace(x) is jnp and x.dtype.itemsize == 8:
+        return _bits_of_float64(x)
     return x.view(f"i{x.dtype.itemsize}")
+
+
+def float_of(bits: Array) -> Array:
+    """Undoes `bits_of`."""
+    if namespace(bits) is jnp and bits.dtype.itemsize == 8:
+        return _float64_of(bits)
+    return bits.view(f"f{bits.dtype.itemsize}")
+
+
+# A TPU emulates 64-bit numbers, and cannot compile a bitcast of them. There the bits are found by arithmetic, in
+# which multiplying by these powers of two is exact. It knows one NaN, and no subnormal numbers.
+_EXPONENT_STEPS = tuple(2**n for n in range(9, -1, -1))
+_INFINITY = 0x7FF << 52
+
+
+def computed_bits(x: jax.Array) -> jax.Array:
+    mantissa, exponent = jnp.abs(x), jnp.full_like(x, 1023, np.int64)
+    for step in _EXPONENT_STEPS:
+        above, below = mantissa >= 2.0**step, mantissa < 2.0 ** (1 - step)
+        mantissa *= jnp.where(above, 2.0**-step, jnp.where(below, 2.0**step, 1))
+        exponent += jnp.where(above, step, jnp.where(below, -step, 0))
+    bits = jnp.where(x == 0, 0, (exponent << 52) + ((mantissa - 1) * 2.0**52).astype(np.int64))
+    bits = jnp.where(jnp.isfinite(x), bits, _INFINITY | jnp.isnan(x).astype(np.int64) << 51)
+    return bits | jnp.signbit(x.astype(np.float32)).astype(np.int64) << 63
+
+
+def computed_float(bits: jax.Array) -> jax.Array:
+    stored, fraction = bits >> 52 & 0x7FF, bits & (2**52 - 1)
+    x, exponent = 1 + fraction.astype(np.float64) * 2.0**-52, stored - 1023
+    for step in _EXPONENT_STEPS:
+        x *= jnp.where(jnp.abs(exponent) & step == 0, 1, jnp.where(exponent > 0, 2.0**step, 2.0**-step))
+    x = jnp.where(stored == 0x7FF, jnp.where(fraction == 0, np.inf, np.nan), jnp.where(stored == 0, 0, x))
+    return jnp.where(bits < 0, -x, x)
+
+
+@jax.jit
+def _bits_of_float64(x: jax.Array) -> Array:
+    return jax.lax.platform_dependent(x, tpu=computed_bits, default=lambda x: x.view(np.int64))
+
+
+@jax.jit
+def _float64_of(bits: jax.Array) -> Array:
+    return jax.lax.platform_dependent(bits, tpu=computed_float, default=lambda x: x.view(np.float64))
 
 
 def largest_magnitude(x: Array, axes: Axes) -> Array:
     """`max(abs(x))`, and NaN if there is one. Compared as integers: collectives may pass over a NaN."""
     xp = namespace(x)
-    return xp.asarray(xp.max(_bits(xp.abs(x)), axes, initial=0)).view(x.dtype)
+    return float_of(xp.asarray(xp.max(bits_of(xp.abs(x)), axes, initial=0)))
 
 
 def power_of_two_below(x: Array) -> Array:
@@ -73,7 +141,7 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 def without_mantissa(x: Array) -> Array:
     """The power of two at or below `abs(x)`. `ldexp` goes through `pow`, which need not be exact."""
-    return namespace(x).asarray(_bits(x) & _bits(np.array(np.inf, x.dtype))).view(x.dtype)
+    return float_of(namespace(x).asarray(bits_of(x) & bits_of(np.array(np.inf, x.dtype))))
 
 
 def trailing_ones(array: Array, rank: int) -> Array:
@@ -112,7 +180,7 @@ def to_halves(x: Array) -> Halves:
 
 
 def from_halves(number: Halves) -> Array:
-    """On the host: the int64 that the halves make."""
+    """The int64 that the halves make."""
     upper, lower = number
     return (upper.astype(np.int64) << 32) | lower.astype(np.int64)
 
@@ -154,12 +222,20 @@ def words_per_element(dtype: Any) -> int:
 
 def to_words(array: jax.Array) -> jax.Array:
     """An array of 32-bit or 64-bit numbers as flat uint32 words, so that one buffer holds any dtype bit for bit."""
+    if array.dtype.itemsize == 8:
+        upper, lower = to_halves(bits_of(array) if is_float(array) else array)
+        return jnp.concatenate([lower[..., None], upper[..., None]], -1).reshape(-1)
     return jax.lax.bitcast_convert_type(array, jnp.uint32).reshape(-1)
 
 
 def from_words(words: Array, dtype: Any) -> Array:
     """The array whose last axis is spelt by the last axis of `words`."""
-    return (np.ascontiguousarray(words) if namespace(words) is np else words).view(dtype)
+    if namespace(words) is np:
+        return np.ascontiguousarray(words).view(dtype)
+    if words_per_element(dtype) == 1 or not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        return words.view(dtype)
+    bits = from_halves((words[..., 1::2], words[..., ::2]))
+    return float_of(bits) if np.dtype(dtype).kind == "f" else bits.astype(dtype)
 
 
 Result = TypeVar("Result")

@@ -152,3 +152,34 @@ def test_an_empty_array_counts_for_nothing():
             return {"hits": x.max(), "all": weight.max()}
 
     assert row_of({"x": Log(jnp.ones(0), Largest(0))}, {"x": Log(-jnp.ones(2), Largest(0))}) == {"x": -1}
+
+
+class Slotted(Reducer):
+    __slots__ = ("__threshold",)
+    name, measure, finish = "above", Above.measure, Above.finish
+    threshold = property(lambda self: self.__threshold)
+
+    def __init__(self, threshold):
+        self.__threshold = threshold
+
+
+class SlottedChild(Slotted):
+    __slots__ = ("never_set",)
+
+
+class Shifted(Above):
+    """Its setting is none of the dataclass's fields."""
+
+    def __init__(self, shift):
+        super().__init__(0)
+        self.shift = shift
+
+    def measure(self, x, weight):
+        return super().measure(x - self.shift, weight)
+
+
+@pytest.mark.parametrize("kind", [Slotted, SlottedChild, Shifted])
+def test_settings_count_wherever_a_class_keeps_them(kind):
+    x = jnp.arange(4.0)
+    assert len({kind(0.5), kind(0.5), pickle.loads(pickle.dumps(kind(0.5)))}) == 1
+    assert row_of({"a": Log(x, kind(0.5)), "b": Log(x, kind(2.5))}) == {"a": 0.75, "b": 0.25}

@@ -18,6 +18,8 @@ from jaxlog_tracking import (
     watch,
     watch_optimizer,
 )
+from jaxlog_tracking.reducers.base import measure_on_host, merge
+from jaxlog_tracking.reducers.quantiles import quantile_named
 from tests.tracker.helpers import row_of, rows, table
 
 RNG = np.random.default_rng(0)
@@ -214,3 +216,48 @@ def test_fractional_weights_that_add_up_to_whole_ones_are_not_taken_for_repeats(
     assert row_of({"x": Log(jnp.asarray(values), "p40", weight=weights)})["x"] == pytest.approx(
         want, rel=0.01
     )
+
+
+NARROW = {
+    "a ratio": (1 + 0.002 * RNG.normal(size=SHAPE)).astype(np.float32),
+    "negative, drifting": (-1000 - RNG.random(SHAPE) - np.arange(4)[:, None, None]).astype(np.float32),
+    "narrow steps, far apart": (RNG.uniform(1, 1.01, SHAPE) * [[[1]], [[-3]], [[90]], [[91]]]).astype("f4"),
+    "a factor of four": RNG.uniform(1.99, 8.2, SHAPE).astype(np.float32),
+    "integers that float32 cannot tell apart": 2**30 + RNG.integers(0, 50, SHAPE, np.int32),
+}
+
+
+def check_narrow(row, key, values):
+    values = values.astype(np.float64)
+    for name, percent in PERCENTS.items():
+        want = np.percentile(values, percent)
+        assert abs(row[f"{key}/{name}"] - want) <= min(0.008 * abs(want), 0.01 * np.ptp(values)), name
+
+
+@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
+def test_quantiles_are_within_a_hundredth_of_the_range(name, place):
+    check_narrow(row_of(*({"x": Log(place(x), (*PERCENTS,))} for x in NARROW[name])), "x", NARROW[name])
+
+
+def test_quantiles_keep_both_bounds_for_any_spread_and_any_order_of_merging():
+    rng = np.random.default_rng(1)
+    for _ in range(150):
+        centre, spread = rng.choice([-1, 1]) * 10 ** rng.uniform(-20, 20), 10 ** rng.uniform(-13, 1)
+        xs = centre * (1 + spread * (rng.random((5, 1)) + rng.random((5, 40)) * rng.random((5, 1)) ** 4))
+        state, *others = (measure_on_host(x, quantile_named("median")) for x in xs)
+        for other in others:
+            state = merge(*((state, other) if rng.random() < 0.5 else (other, state)))
+        check_narrow({f"x/{name}": quantile_named(name).finish(state.fields) for name in PERCENTS}, "x", xs)
+
+
+def test_a_narrow_spread_merged_on_the_device_across_a_loop_and_shards():
+    xs, mesh = NARROW["a ratio"], jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=PartitionSpec(None, "data"), out_specs=None)
+    def step(xs):
+        jax.lax.map(lambda x: record("x", x, (*PERCENTS,), weight=x > 0.999), xs)
+
+    with JaxLogTracker() as tracker:
+        tracker.jit(step)(xs)
+    check_narrow(tracker.latest, "x", xs[xs > 0.999])
