@@ -14,7 +14,7 @@ NUMERICS := tests/buffers tests/tree integrations/test_scaled_arrays.py
 WITHOUT_JAX := analysis backends cli health runs views
 IGNORE_WITHOUT_JAX := $(foreach part,$(WITHOUT_JAX),--ignore tests/$(part) --ignore integrations/$(part))
 
-.PHONY: demo test test-numerics test-all test-jax test-tracing test-setup check check-install docs bench gpu
+.PHONY: demo test test-numerics test-all test-jax test-tracing test-lowest test-setup check check-install docs bench gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,15 @@ test-jax: $(VENV)/test.installed
 # For trying one of JAX's flags: make test-tracing JAX_FLAGS="JAX_ENABLE_CHECKS=1"
 test-tracing: $(VENV)/test.installed
 	$(JAX_FLAGS) $(PYTEST) tests/tracing $(UNLESS_SLOW) $(PYTEST_ARGS)
+
+# With the lowest version of each dependency that pyproject.toml allows, in an environment of its own. The test tools
+# have no lower bounds, so they come second, at the newest versions that leave those dependencies as they are.
+LOWEST := .venv-lowest
+test-lowest: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --all-extras --no-deps pyproject.toml -o $(LOWEST)/floors.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/floors.txt --editable ".[all]" --group test
+	$(subst $(BIN),$(LOWEST)/bin,$(PYTEST)) $(UNLESS_SLOW) $(PYTEST_ARGS)
 
 # Installs, and caches the bytecode of what the tests import, which each test process would otherwise compile at once.
 # A test file that cannot be imported is reported when the tests run.

@@ -27,3 +27,16 @@ jobs:
             3.11
       # It tests the report in the runner's Chrome, or installs Chromium, and fails without a browser.
       - run: bash .ci/run
+
+  lowest-versions:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-lowest
