@@ -43,9 +43,68 @@ def consts_of(jaxpr: AnyJaxpr) -> Sequence[Any]:
 def jaxprs_in(params: Params) -> Iterator[core.Jaxpr]:
     yield from core.jaxprs_in_params(params)
     for value in params.values():
-        # From 0.12 some primitives, such as `custom_root`, are objects with parameters of their own.
-        if isinstance(own := getattr(value, "params", None), dict):
-            yield from core.jaxprs_in_params(own)
+        if isinstance(value, jax.stages.Traced):
+            yield opened(value.jaxpr)
+        elif isinstance(own := getattr(value, "params", None), dict):  # an operation, as for `operation_in`
+            yield from jaxprs_in(own)
+
+
+# The classes that replace primitives under the flags `jax_remat3`, `jax_custom_jvp3` and `jax_custom_vjp3`.
+_KINDS = {
+    "RematTraced": "remat3",
+    "CheckpointName": "name",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+}
+
+
+def operation_in(params: Params) -> Any:
+    """From 0.12, one primitive stands for many operations, each an object in its parameters. Otherwise `None`."""
+    return params.get("_prim")
+
+
+def kind_of(eqn: core.JaxprEqn) -> str:
+    """The name of the equation's primitive. An operation goes by that of the primitive which it replaces, if any."""
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.primitive.name
+    name = type(operation_in(eqn.params)).__name__
+    return _KINDS.get(name, name)
+
+
+def called_jaxpr(params: Params) -> AnyJaxpr:
+    """For a primitive that calls one function: its jaxpr, whose inputs are the primitive's operands."""
+    if (operation := operation_in(params)) is None:
+        return params.get("call_jaxpr") or params["jaxpr"]
+    traced = operation.params.get("traced")
+    jaxpr = operation.params["jaxpr"] if traced is None else traced.jaxpr
+    # Under `jax.checkpoint`, a `custom_vjp` can have operands that only its forward rule takes.
+    return jaxpr if len(jaxpr.in_avals) == len(operation.in_avals_flat) else expansion_of(operation)
+
+
+def expansion_of(operation: Any) -> AnyJaxpr:
+    """The jaxpr that takes the operation's place when the program is compiled."""
+
+    def expand(*operands: Any) -> list[Any]:
+        return jax.tree.leaves(operation.expand(*operation.in_tree.unflatten(operands)))
+
+    return jax.make_jaxpr(expand)(*operation.in_avals_flat)
+
+
+@contextlib.contextmanager
+def without_flag(name: str) -> Iterator[None]:
+    """Turn one of JAX's flags off for this thread, if this JAX has it. `jax.config.update` would reach all threads."""
+    config: Any = jax.config
+    with config._value_holders[name](False) if getattr(config, name, False) else contextlib.nullcontext():
+        yield
+
+
+def stable_scans() -> "contextlib._GeneratorContextManager[None]":
+    """In this block, `lax.scan` binds the `scan` primitive even if the flag `jax_scan3` is on.
+
+    In JAX 0.12, the loop behind that flag has no `vmap` and no reverse mode, and ignores `reverse` and `unroll`.
+    Counting lanes and keeping layers apart need all of those.
+    """
+    return without_flag("jax_scan3")
 
 
 def scan_layout(params: Params) -> tuple[int, int]:
@@ -259,7 +318,7 @@ def check_once(name: str, case: Callable[[], tuple[object, object]], failure: st
     _checked.add(name)  # The case itself uses the hooks, which would start the check again.
     # A new thread is outside the caller's traces, meshes and modules.
     with ThreadPoolExecutor(1) as thread:
-        outcome = thread.submit(case)
+        outcome = thread.submit(stable_scans()(case))
     error = outcome.exception()
     counted, known = (None, None) if error else outcome.result()
     if error is None and counted == known:

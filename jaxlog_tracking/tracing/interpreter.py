@@ -17,15 +17,19 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
-from jaxlog_tracking.errors import JaxLogRuntimeError
+from jaxlog_tracking.errors import JaxLogRuntimeError, warn
 from jaxlog_tracking.tracing.hooks import (
     AnyJaxpr,
     Params,
     consts_of,
+    expansion_of,
     is_backward,
     jaxprs_in,
+    kind_of,
     lane_predicate,
     opened,
+    operation_in,
+    stable_scans,
 )
 from jaxlog_tracking.tracing.owners import followed_to_inputs, operand_behind
 from jaxlog_tracking.tracing.primitives import (
@@ -35,6 +39,7 @@ from jaxlog_tracking.tracing.primitives import (
     collecting,
     merged_records,
     nested,
+    record_effect,
     record_in,
     record_p,
     scopes_in,
@@ -202,15 +207,43 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Outcome:
         params = {**params, "donated_invars": (False,) * len(operands)}
     marker = eqn if primitive is record_p else _marker_in(params)
     if marker is None:
+        _check_nothing_is_hidden(eqn)
         results = primitive.bind(*operands, **primitive.get_bind_params(params))
         return (results if primitive.multiple_results else [results]), []
-    if primitive.name not in RULES:
-        spec = record_in(marker.invars, marker.params["structure"]).spec
-        raise JaxLogRuntimeError(
-            f"{spec.site} is inside {primitive.name}, from which values cannot be collected. Return the "
-            "value from that function, and record it outside."
-        )
-    return RULES[primitive.name](primitive, params, operands)
+    if (kind := kind_of(eqn)) not in RULES:
+        raise JaxLogRuntimeError(_out_of_reach(_site_of(marker), eqn))
+    return RULES[kind](primitive, params, operands)
+
+
+def _check_nothing_is_hidden(eqn: core.JaxprEqn) -> None:
+    """For an equation in whose jaxprs no marker was found: be loud if it records all the same."""
+    if record_effect() in eqn.effects:
+        raise JaxLogRuntimeError(_out_of_reach("A record", eqn))
+    if (holder := eqn if _is_users_operation(eqn) else _users_operation_in(eqn.params)) is not None:
+        with collecting(Collector()):
+            marker = _marker_in({"jaxpr": expansion_of(operation_in(holder.params))})
+        if marker is not None:
+            warn(_out_of_reach(_site_of(marker), holder))
+
+
+def _is_users_operation(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a `HiPrim` from outside JAX, whose Python code runs only once the collector has finished."""
+    operation = operation_in(eqn.params)
+    return hasattr(operation, "expand") and type(operation).__module__.partition(".")[0] != "jax"
+
+
+_users_operation_in = finder(_is_users_operation)
+
+
+def _site_of(marker: core.JaxprEqn) -> str:
+    return record_in(marker.invars, marker.params["structure"]).spec.site
+
+
+def _out_of_reach(site: str, eqn: core.JaxprEqn) -> str:
+    return (
+        f"{site} is inside {kind_of(eqn)}, from which values cannot be collected. Return the value from that "
+        "function, and record it outside."
+    )
 
 
 def _seen_from(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, record: Recorded) -> Recorded:
@@ -270,6 +303,7 @@ def with_partials(jaxpr: AnyJaxpr) -> Rewritten:
     return _rewrite(jaxpr, merged_records)
 
 
+@stable_scans()
 def run_collecting(
     fn: Callable[..., Any], *args: Any, collector: Collector | None = None
 ) -> tuple[Any, list[Recorded]]:

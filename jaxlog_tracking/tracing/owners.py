@@ -22,7 +22,7 @@ from jax.extend import core
 
 from jaxlog_tracking.buffers.select import Marked
 from jaxlog_tracking.errors import JaxLogValueError, JaxLogWarning
-from jaxlog_tracking.tracing.hooks import AnyJaxpr, opened, scan_layout
+from jaxlog_tracking.tracing.hooks import AnyJaxpr, called_jaxpr, kind_of, opened, scan_layout
 from jaxlog_tracking.tracing.primitives import Owner, Recorded
 from jaxlog_tracking.tracing.turns import Timed, timing_of
 from jaxlog_tracking.tree.boundary import is_array
@@ -35,7 +35,16 @@ _MOVES = {"broadcast_in_dim", "transpose", "pvary", "reshard", "sharding_constra
 _SAME_ARRAY = _CASTS | _MOVES | {"add", "sub"}
 # Primitives whose n-th result stands for their n-th operand.
 _SAME_ARRAYS = {"device_put", "optimization_barrier", "nonbatchable", "nondifferentiable_backward"}
-_CALLS = {"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call", "shard_map"}
+_CALLS = {
+    "jit",
+    "remat2",
+    "remat3",
+    "eval_jaxpr",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "shard_map",
+}
 
 
 class Origin(NamedTuple):
@@ -119,13 +128,13 @@ def operand_behind(eqn: core.JaxprEqn, index: int) -> int | None:
 
 def _operands_behind(eqn: core.JaxprEqn, index: int) -> list[Origin | None]:
     """The operands that the equation's output `index` may stand for. A branch or a select gives several."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = kind_of(eqn), eqn.params
     if name in _SAME_ARRAY:
         return [Origin(0)]
     if name in _SAME_ARRAYS:
         return [Origin(index)]
     if name in _CALLS:
-        return [_behind(next(iter(core.jaxprs_in_params(params))), index)]
+        return [_behind(called_jaxpr(params), index)]
     if name in ("select_n", "select_if_vmap"):
         return list(map(Origin, range(1, len(eqn.invars))))
     if name == "cond":

@@ -23,6 +23,7 @@ from jaxlog_tracking.order import likely_place
 from jaxlog_tracking.reducers.base import Partial, measure
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
 from jaxlog_tracking.tracing.activations import Finished, activation_values
+from jaxlog_tracking.tracing.hooks import stable_scans
 from jaxlog_tracking.tracing.in_place import run_on_copies
 from jaxlog_tracking.tracing.interpreter import run_collecting
 from jaxlog_tracking.tracing.owners import describe_owner, keyed_values, without_recomputations
@@ -178,6 +179,7 @@ def collect(fn: Callable[P, T]) -> Callable[P, tuple[T, dict[str, Log[Any]]]]:
 
     # With `updated=()`, the attributes of a jitted function or of a module are not copied to the wrapper.
     @functools.wraps(fn, updated=())
+    @stable_scans()
     def collected(*args: P.args, **kwargs: P.kwargs) -> tuple[T, dict[str, Log[Any]]]:
         result, records = _records_of(functools.partial(run_on_copies, fn), args, kwargs)
         # A `tracker.write` inside `fn` belongs to the tracker's step, and not among the logs.

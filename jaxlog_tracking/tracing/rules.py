@@ -32,17 +32,21 @@ from jaxlog_tracking.tracing.hooks import (
     AnyJaxpr,
     Markers,
     Params,
+    called_jaxpr,
     calling_library,
     consts_of,
     intercept_binds,
     is_batched,
     lane_predicate,
     opened,
+    operation_in,
     scan_layout,
     self_check,
+    stable_scans,
     trace_around,
     unspecified_sharding,
     varying_axes,
+    without_flag,
     wrap_trial_of_linen_scan,
 )
 from jaxlog_tracking.tracing.interpreter import (
@@ -90,7 +94,7 @@ def _jit(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) ->
 
 @rule("closed_call", "core_call", "eval_jaxpr")
 def _call(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
-    return evaluate(params.get("call_jaxpr") or params["jaxpr"], operands)
+    return evaluate(called_jaxpr(params), operands)
 
 
 @rule("remat2")
@@ -111,6 +115,15 @@ def _checkpoint(primitive: Primitive, params: Params, operands: Sequence[jax.Arr
         else prevent_cse,
     }
     return body.outcome(primitive.bind(*consts, *operands, **{**params, **changes}))
+
+
+@rule("remat3")
+def _checkpoint3(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
+    body, options = with_records(called_jaxpr(params)), operation_in(params).params
+    call = jax.checkpoint(
+        lambda *args: body(*args), policy=options["policy"], prevent_cse=options["prevent_cse"]
+    )
+    return call(*operands)  # type: ignore[no-any-return]
 
 
 @rule("shard_map")
@@ -141,6 +154,7 @@ def _shard_map(primitive: Primitive, params: Params, operands: Sequence[jax.Arra
 
 
 @rule("scan")
+@stable_scans()
 def _scan(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
     """Records that belong to the scanned layers come out stacked, like `ys`. All others are merged in the carry."""
     consts, carries = scan_layout(params)
@@ -253,7 +267,7 @@ def _zeros(types: list[Recorded]) -> list[Recorded]:
 
 @rule("custom_jvp_call")
 def _custom_jvp(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
-    body = with_partials(params["call_jaxpr"])
+    body = with_partials(called_jaxpr(params))
 
     def jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
         moving = {i: tangent for i, tangent in enumerate(tangents) if _is_nonzero(tangent)}
@@ -273,7 +287,7 @@ def _custom_jvp(primitive: Primitive, params: Params, operands: Sequence[jax.Arr
 
 @rule("custom_vjp_call")
 def _custom_vjp(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
-    body = with_partials(params["call_jaxpr"])
+    body = with_partials(called_jaxpr(params))
     arity = len(operands)
 
     def forward(*args: Any) -> Any:
@@ -290,7 +304,8 @@ def _custom_vjp(primitive: Primitive, params: Params, operands: Sequence[jax.Arr
         return tuple(gradients.get(i) for i in range(arity))
 
     call = jax.custom_vjp(lambda *args: body(*args))
-    call.defvjp(forward, backward, symbolic_zeros=True)
+    options = {"generic_batching": True} if getattr(operation_in(params), "generic_batching", False) else {}
+    call.defvjp(forward, backward, symbolic_zeros=True, **options)
     outputs, records = call(*operands)
     return outputs, jax.lax.stop_gradient(records)
 
@@ -419,7 +434,8 @@ def _differentiated_per_lane(cond: Callable[..., list[Any]], operands: Sequence[
     """Run the `cond` in a `custom_vjp`, so that JAX differentiates it first and applies `vmap` afterwards."""
     call = jax.custom_vjp(cond)
     call.defvjp(lambda *args: jax.vjp(cond, *args), lambda pullback, cotangents: pullback(cotangents))
-    return call(*operands)
+    with without_flag("jax_custom_vjp3"):  # That kind applies `vmap` at once, which would lead back here.
+        return call(*operands)
 
 
 def _check_lanes_of_scan(operands: Sequence[jax.Array], params: Params) -> None:

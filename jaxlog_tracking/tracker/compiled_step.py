@@ -8,11 +8,11 @@ it apart from the step's own. Their words are appended to the step's, with a *re
 the write ran, so no callback is needed. In any other compiled code, it sends its words in a host callback.
 """
 
+import contextlib
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ from jaxlog_tracking.reducers import REDUCERS
 from jaxlog_tracking.reducers.base import measure
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
+from jaxlog_tracking.tracing.hooks import stable_scans
 from jaxlog_tracking.tracing.primitives import Collector, current_collector, is_collecting
 from jaxlog_tracking.tracing.record import collect_marked, record_logs
 from jaxlog_tracking.tracker.channel import Address, Channel, either_way
@@ -69,10 +70,12 @@ class _Step(NamedTuple):
 _STEP = jax.make_user_context(default_value=None)
 
 
-def step_of(call: str | None, address: Address) -> AbstractContextManager[Any]:
+@contextlib.contextmanager
+def step_of(call: str | None, address: Address) -> Iterator[None]:
     """A context manager to trace a step in, so that a `tracker.write` inside it knows where it is."""
     number = address.number if isinstance(address.number, int) else None
-    return _STEP(_Step(call, number))  # type: ignore[no-any-return]
+    with _STEP(_Step(call, number)), stable_scans():
+        yield
 
 
 def outer_step(address: Address) -> str | None:

@@ -19,6 +19,7 @@ from jaxlog_tracking.buffers.pack import Layout, Words
 from jaxlog_tracking.buffers.tape import calls_that_fit
 from jaxlog_tracking.errors import JaxLogRuntimeError, JaxLogTypeError, JaxLogValueError
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
+from jaxlog_tracking.tracing.hooks import stable_scans
 from jaxlog_tracking.tracing.primitives import no_collector
 from jaxlog_tracking.tracker.channel import Address, Channel, Either, either_way
 from jaxlog_tracking.tracker.compiled_step import (
@@ -60,6 +61,7 @@ class Scanner:
         self, f: Body, init: PyTree, xs: PyTree, length: int | None, unroll: int | bool
     ) -> tuple[Any, Any]:
         lifecycle = self._address.lifecycle
+        length = None if length is None else int(length)  # As in `lax.scan`, which takes 1e6.
         if lifecycle is not None and current_phase(lifecycle.steps):
             raise JaxLogRuntimeError(
                 "tracker.scan makes training steps, so it cannot run in a phase. There, put lax.scan inside a "
@@ -89,6 +91,7 @@ class Scanner:
     def _compile(self, f: Body, length: int | None, unroll: int | bool) -> Any:
         return jax.jit(functools.partial(self._loop, f, length, unroll))
 
+    @stable_scans()
     def _loop(
         self, f: Body, length: int | None, unroll: int | bool, init: Partition, xs: PyTree
     ) -> tuple[Partition, Any]:

@@ -4,6 +4,10 @@ import numpy as np
 from jaxlog_tracking import collect
 
 
+def is_on(flag):
+    return getattr(jax.config, flag, False)
+
+
 def totals(fn, *args, **kwargs):
     """`{key: (value, weight)}` of what `fn` records, compiled."""
     logs = jax.jit(lambda: collect(fn)(*args, **kwargs)[1])()

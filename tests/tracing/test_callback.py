@@ -6,6 +6,8 @@ import pytest
 from jax import lax
 
 from jaxlog_tracking import JaxLogError, collect, debug_callback, record
+from jaxlog_tracking.tracing.hooks import stable_scans
+from tests.tracing.helpers import is_on
 from tests.tracing.nestings import X, nest
 
 
@@ -31,6 +33,7 @@ def test_pytrees_arrive_whole_around_numpy_leaves(compile):
     assert (pair.array.tolist(), number, kwargs["key"].tolist()) == ([1, 1], 3, [0, 7])
 
 
+@stable_scans()
 def test_ordered_calls_keep_their_order_also_inside_a_collector():
     seen = []
 
@@ -49,6 +52,7 @@ def test_ordered_calls_keep_their_order_also_inside_a_collector():
 
 
 @pytest.mark.parametrize("names", ["grad checkpoint", "vmap", "jvp cond", "grad scan", "shard_map"])
+@stable_scans()
 def test_it_is_called_as_in_a_python_loop(names):
     def called_with(callback):
         return lambda x: (callback(x), x + 1)[1]
@@ -57,6 +61,8 @@ def test_it_is_called_as_in_a_python_loop(names):
     jax.jit(nest(names.split(), called_with(lambda x: debug_callback(seen.append, x))))(X)
     jax.effects_barrier()
     nest(names.split(), called_with(expected.append), "looped")(X)
+    if "checkpoint" in names and is_on("jax_remat3"):  # The recomputation calls it again.
+        expected *= 2
     np.testing.assert_allclose(np.sort(seen, 0), np.sort(expected, 0), atol=1e-6)
 
 

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from jaxlog_tracking import JaxLogError, JaxLogWarning, collect, record, record_grad, scope
-from tests.tracing.helpers import totals, values
+from tests.tracing.helpers import is_on, totals, values
 from tests.tracing.nestings import TRANSFORMS
 
 ONE = jnp.float32(1)
@@ -252,5 +252,6 @@ def test_checkpoint_still_recomputes():
         return str(jax.make_jaxpr(fn)(ONE))
 
     loss = jax.grad(jax.checkpoint(layer))
-    assert text(collect(loss)).count("differentiated=True") == 1
+    keeps_apart = "optimization_barrier" if is_on("jax_remat3") else "differentiated=True"
+    assert text(collect(loss)).count(keeps_apart) == text(loss).count(keeps_apart) == 1
     assert text(collect(loss)).count("= sin ") == text(loss).count("= sin ")

@@ -19,6 +19,7 @@ from jaxlog_tracking import (
     register_value,
     scope,
 )
+from jaxlog_tracking.tracing.hooks import stable_scans
 from jaxlog_tracking.tracing.primitives import no_collector
 from jaxlog_tracking.tracing.record import collect_marked
 from tests.tracing.helpers import compiled_text, totals, values
@@ -49,6 +50,7 @@ def unrecorded_model():
 
 
 @pytest.mark.parametrize("collect_first", [False, True])
+@stable_scans()
 def test_outside_a_collector_the_program_is_that_of_a_model_without_records(collect_first):
     step = jax.jit(jax.grad(model_with(record, record_grad, scope)))
     if collect_first:
@@ -63,11 +65,13 @@ def test_a_collector_leaves_no_effect_behind():
     assert not jax.make_jaxpr(collect(jax.grad(model_with(record, record_grad, scope))))(XS).effects
 
 
+@stable_scans()
 def test_collecting_nothing_leaves_the_program_as_it_is():
     step = jax.grad(unrecorded_model())
     assert compiled_text(lambda x: collect(step)(x)[0], XS) == compiled_text(step, XS)
 
 
+@stable_scans()
 def test_what_is_not_wanted_costs_nothing_and_raises_nothing():
     def step(x):
         record("text", "no number")

@@ -11,6 +11,8 @@ import pytest
 from jax import lax
 
 from jaxlog_tracking import JaxLogError, collect, record
+from jaxlog_tracking.tracing.hooks import stable_scans
+from tests.tracing.helpers import is_on
 from tests.tracing.nestings import (
     REVERSE,
     SHIFTS,
@@ -74,7 +76,7 @@ def test_record_grad_in_a_transform(name, cell):
         return nest([] if name in REVERSE else [name], body_with_gradient)(x).sum()
 
     grad = eqx.filter_grad if name == "eqx.filter_grad" else jax.grad
-    (gradient, logs), plain = jax.jit(lambda x: (collect(grad(loss))(x), grad(loss)(x)))(X)
+    (gradient, logs), plain = jax.jit(lambda x: (collect(grad(loss))(x), stable_scans()(grad(loss))(x)))(X)
     np.testing.assert_allclose(gradient, plain, atol=1e-6)
     np.testing.assert_allclose(logs["dx"].data, sum(expected), atol=1e-5)
     assert logs["dx"].weight == 4 * len(calls)
@@ -186,11 +188,16 @@ def test_random_nestings(seed):
     "name", ["scan", "checkpoint", "custom_jvp", "custom_vjp", "shard_map", "checkpointed"]
 )
 def test_a_gradient_around_collect_is_unchanged_and_so_are_the_logs(name):
+    if name == "checkpointed" and is_on("jax_custom_jvp3"):
+        pytest.skip(
+            "With this flag, Equinox cannot differentiate a jaxpr of its loop, even one from jax.jit."
+        )
+
     def loss(x):
         return nest([name], body)(x).sum()
 
     (gradient, logs), plain = jax.jit(
-        lambda x: (jax.grad(collect(loss), has_aux=True)(x), jax.grad(loss)(x))
+        lambda x: (jax.grad(collect(loss), has_aux=True)(x), stable_scans()(jax.grad(loss))(x))
     )(X)
     np.testing.assert_allclose(gradient, plain, atol=1e-6)
     reference = Reference()
