@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from jaxlog_tracking.analysis.curves import series_or_empty
+from jaxlog_tracking.analysis.keys import series_or_empty
 from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.rows import COUNT_KEY, MONITOR_GLOBS, SPEED_KEY, as_globs, matches
 from jaxlog_tracking.runs.format import PER_SECOND

@@ -4,26 +4,22 @@
 """
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxlog_tracking.analysis.bands import Band, Estimator
-from jaxlog_tracking.analysis.groups import member_names, numbered
-from jaxlog_tracking.analysis.keys import select_keys
+from jaxlog_tracking.analysis.forks import branch_step, shared_until
+from jaxlog_tracking.analysis.groups import configs_of, member_names, numbered
+from jaxlog_tracking.analysis.keys import select_keys, series_or_empty
+from jaxlog_tracking.analysis.standing import Standing
 from jaxlog_tracking.errors import JaxLogKeyError, JaxLogValueError, listed, suggest, warn
 from jaxlog_tracking.rows import COUNT_KEY, matches
 from jaxlog_tracking.runs.reader import StoredRun
-
-# A value that has grown by this factor would flatten the other runs' curves as surely as an infinity.
-_BLOW_UP = 1e6
-
-_Points: TypeAlias = tuple[NDArray[Any], NDArray[np.float64]]
 
 
 @dataclass(frozen=True)
@@ -31,14 +27,14 @@ class Fault:
     """A run whose values of one key went bad.
 
     Attributes:
-        row: Its index in the curve's `values`.
+        row: Its index in the curve's `values`, or `None` if it diverged before it had a value of the key.
         number: Its number in the group, as `groups.numbered` gives it.
         name: What to call it.
         step: Where it diverged, or else where it first was not finite.
         diverged: Whether it has not recovered.
     """
 
-    row: int
+    row: int | None
     number: int
     name: str
     step: int
@@ -50,26 +46,38 @@ class Fault:
 
 @dataclass(frozen=True)
 class Curve:
-    """One key over the steps. `values[i]` is a run at `steps`, where `covered[i]` says that it has a value.
+    """One key over the steps. Along another key, `steps` and all other places are values of that key.
 
-    `lasts[i]` is its own last value. A single run has no `faults`. Along a key, `steps` are its values.
+    Attributes:
+        runs: The runs that have a value of the key.
+        values: `values[i]` is `runs[i]` at `steps`.
+        covered: Where each run has a value. Rows that forks share are covered by only one of them.
+        lasts: The last values that count as final: those that a table would average.
+        faults: What went bad. A single run has none.
+        unfinished: The names of the running or failed runs that stop short of the others.
+        branches: The places at which runs were forked.
+        own_from: The index in `steps` before which the curves of other groups show the same rows.
     """
 
+    runs: list[StoredRun]
     steps: NDArray[Any]
     values: NDArray[np.float64]
     covered: NDArray[np.bool_]
-    lasts: NDArray[np.float64]
+    lasts: list[float]
     faults: list[Fault]
+    unfinished: list[str]
+    branches: list[float]
+    own_from: int = 0
 
     @property
     def left_out(self) -> list[int]:
         """The rows of the runs that diverged, unless all did. Their rise would swamp the mean."""
-        rows = [fault.row for fault in self.faults if fault.diverged]
+        rows = [fault.row for fault in self.faults if fault.diverged and fault.row is not None]
         return rows if len(rows) < len(self.values) else []
 
     @property
     def left_out_faults(self) -> list[Fault]:
-        return [fault for fault in self.faults if fault.row in self.left_out]
+        return [fault for fault in self.faults if fault.row is None or fault.row in self.left_out]
 
     def counted(self) -> NDArray[np.bool_]:
         """Which of `values` the mean takes in."""
@@ -78,16 +86,16 @@ class Curve:
         return counted
 
     def last(self) -> float:
-        """The mean of the last values of the runs that are not left out."""
-        lasts: list[float] = np.delete(self.lasts, self.left_out).tolist()
-        return sum(lasts) / len(lasts)
+        return sum(self.lasts) / len(self.lasts)
 
     def mean(self) -> NDArray[np.float64]:
         """NaN where no run counts."""
         return self.band(Estimator()).center
 
     def band(self, estimator: Estimator) -> Band:
-        return estimator.estimate(self.values, self.counted())
+        return estimator.estimate(
+            self.values, self.counted(), configs_of(self.runs) if estimator.strata else ()
+        )
 
     def smoothed(self, weight: float) -> "Curve":
         """An exponential moving average that has no pull towards 0, and passes over what is not finite."""
@@ -102,52 +110,116 @@ class Curve:
         return replace(self, values=values)
 
 
+class _Track(NamedTuple):
+    """One run along the x axis: the `steps` of its rows and their `places`, and its `values` of a key `at` places."""
+
+    steps: NDArray[np.int64]
+    places: NDArray[Any]
+    at: NDArray[Any]
+    values: NDArray[np.float64]
+
+    def place_of(self, step: float) -> float:
+        return float(np.interp(step, self.steps, self.places, left=-math.inf))
+
+
 def curve_of(runs: Sequence[StoredRun], key: str, x: str | None = None) -> Curve | None:
     """The key over the steps, or along the key `x`. `None` if no run has a value.
 
-    All are read at the steps of the one that reaches furthest, and before its start at those of the next. Each is
-    interpolated linearly between its own first and last step, and has no value outside them.
+    Each run is interpolated linearly between its values, and keeps its last one up to its last row: a key that is
+    masked, such as the return of finished episodes, has gaps although the run goes on.
     """
-    logged, series = {}, []
-    for number, run in numbered(runs):
-        own = series_or_empty(run, key)
-        if len((points := own if x is None else _along(run, x, *own))[0]):
-            logged[number] = own
-            series.append(points)
-    if not series:
+    tracks = {index: track for index, run in enumerate(runs) if len((track := _track_of(run, key, x)).at)}
+    if not tracks:
         return None
-    grid, *others = sorted(
-        (steps for steps, _ in series), key=lambda steps: (steps[-1], len(steps)), reverse=True
-    )
-    for steps in others:
-        if steps[0] < grid[0]:
-            grid = np.concatenate([steps[steps < grid[0]], grid])
-    values = [own if np.array_equal(steps, grid) else np.interp(grid, steps, own) for steps, own in series]
-    covered = [(steps[0] <= grid) & (grid <= steps[-1]) for steps, _ in series]
-    lasts = np.array([own[-1] for _, own in series])
-    faults = _faults(logged, member_names(runs)) if len(runs) > 1 else []
-    return Curve(grid, np.array(values), np.array(covered), lasts, faults)
+    standing, logged = standing_of(runs), [runs[index] for index in tracks]
+    diverged = standing.diverged(key) if len(runs) > 1 else {}
+    sound = [index for index in tracks if index not in diverged] or list(tracks)
+    grid = _grid(list(tracks.values()), [tracks[index] for index in sound])
+    shared = shared_until(logged, key, [row for row, index in enumerate(tracks) if index not in sound])
+    values, covered, branches = [], [], set()
+    for run, track, until in zip(logged, tracks.values(), shared, strict=True):
+        values.append(
+            track.values if np.array_equal(track.at, grid) else np.interp(grid, track.at, track.values)
+        )
+        covered.append((track.at[0] <= grid) & (grid <= track.places[-1]))
+        if math.isfinite(until):
+            covered[-1] &= grid > track.place_of(until)
+        if (step := branch_step(run)) is not None:
+            branches.add(track.place_of(step))
+
+    faults, unfinished = [], []
+    final = standing.at_the_end([index for index in sound if index not in diverged]) or sound
+    if len(runs) > 1:
+        names, rows = member_names(runs), {index: row for row, index in enumerate(tracks)}
+        for index, (number, run) in enumerate(numbered(runs)):
+            if index in diverged:
+                since = standing.since(index, diverged[index])
+                faults.append(Fault(rows.get(index), number, names[number], since, diverged=True))
+                continue
+            steps, own = series_or_empty(run, key)
+            if index in rows and len(bad := steps[~np.isfinite(own)]):
+                faults.append(Fault(rows[index], number, names[number], int(bad[0]), diverged=False))
+            if index in standing.unfinished and index not in final:
+                unfinished.append(names[number])
+    lasts = [float(tracks[index].values[-1]) for index in final]
+    marks = sorted(filter(math.isfinite, branches))
+    return Curve(logged, grid, np.array(values), np.array(covered), lasts, faults, unfinished, marks)
 
 
-def series_or_empty(run: StoredRun, key: str) -> _Points:
-    return run.columns.series(key) if key in run.columns.positions else (np.empty(0, np.int64), np.empty(0))
+def curves_of_groups(groups: Sequence[Sequence[StoredRun]], key: str, x: str | None) -> list[Curve | None]:
+    """A curve for each group, to be drawn together: each knows which part of it another one shows already."""
+    curves = [curve_of(group, key, x) for group in groups]
+    shared = iter(shared_until([run for curve in curves if curve for run in curve.runs], key))
+    for index, curve in enumerate(curves):
+        if curve and all(map(math.isfinite, until := [next(shared) for _ in curve.runs])):
+            start = min(
+                _track_of(run, key, x).place_of(step) for run, step in zip(curve.runs, until, strict=True)
+            )
+            curves[index] = replace(curve, own_from=max(0, int(np.sum(curve.steps <= start)) - 1))
+    return curves
 
 
-def _along(run: StoredRun, x: str, steps: NDArray[np.int64], values: NDArray[np.float64]) -> _Points:
-    """The values at the key `x`, which is interpolated to their steps. Those that share a place are averaged."""
+def standing_of(runs: Sequence[StoredRun]) -> Standing:
+    return Standing([run.summary for run in runs], [run.manifest.status for run in runs], runs.__getitem__)
+
+
+def _grid(tracks: Sequence[_Track], sound: Sequence[_Track]) -> NDArray[Any]:
+    """The places at which to read all runs: the rows of the one that reaches furthest, at which any has a value."""
+    first, *others = sorted(tracks, key=lambda track: (track.at[-1], len(track.at)), reverse=True)
+    grid = first.at
+    for track in others:
+        if not np.array_equal(track.at, grid):
+            grid = np.union1d(grid, track.at[(track.at < grid[0]) | np.isin(track.at, first.places)])
+    # Until each run that is under way has a value, the centre would be that of the few whose episodes ended first. A
+    # run that has none for over half of the curve is not waited for.
+    is_early = np.zeros(len(grid), bool)
+    for track in sound:
+        if track.places[0] < track.at[0] <= grid[len(grid) // 2]:
+            is_early |= (track.places[0] <= grid) & (grid < track.at[0])
+    return grid[~is_early]
+
+
+def _track_of(run: StoredRun, key: str, x: str | None) -> _Track:
+    """Along the key `x`, that is interpolated to each row's step. Values that share a place are averaged."""
+    rows, (steps, values) = run.columns.steps, series_or_empty(run, key)
+    if x is None or not len(steps):
+        return _Track(rows, rows, steps, values)
     known, places = series_or_empty(run, x)
     known, places = known[np.isfinite(places)], places[np.isfinite(places)]
-    if not len(known) or not len(steps):
-        return places[:0], values[:0]
+    if not len(known):
+        return _Track(known, places, places, places)
     if x == "wall_time":  # A row that was added to later has a later time than the rows after it.
         places = np.minimum.accumulate(places[::-1])[::-1] - places.min()
     if len(falls := np.flatnonzero(np.diff(places) < 0)):
         raise JaxLogValueError(
-            f"--x takes a key that never falls, and {x!r} falls at step {known[falls[0] + 1]} of {run.manifest.name}."
+            f"The x axis takes a key that never falls, and {x!r} falls at step {known[falls[0] + 1]} of "
+            f"{run.manifest.name}."
         )
-    inside = (known[0] <= steps) & (steps <= known[-1])
+    rows, inside = rows[(known[0] <= rows) & (rows <= known[-1])], (known[0] <= steps) & (steps <= known[-1])
     unique, at = np.unique(np.interp(steps[inside], known, places), return_inverse=True)
-    return unique, np.bincount(at, values[inside]) / np.bincount(at)
+    return _Track(
+        rows, np.interp(rows, known, places), unique, np.bincount(at, values[inside]) / np.bincount(at)
+    )
 
 
 def x_title(runs: Sequence[StoredRun], x: str | None) -> str:
@@ -166,22 +238,6 @@ def x_title(runs: Sequence[StoredRun], x: str | None) -> str:
 def _step_name(run: StoredRun) -> str:
     # Rows show counts, and have no column for them, if the tracker never came across its step key.
     return (COUNT_KEY in run.columns.positions and run.manifest.step_key) or run.columns.step_name
-
-
-def _faults(logged: dict[int, _Points], names: dict[int, str]) -> list[Fault]:
-    sizes = [abs(values[np.isfinite(values) & (values != 0)]) for _, values in logged.values()]
-    usual = statistics.median_low([float(own.max()) for own in sizes if len(own)] or [0.0])
-    faults = []
-    for row, (number, (steps, values)) in enumerate(logged.items()):
-        # A run that is large from its start, as a swept setting is, has not blown up.
-        scale = max([usual, *sizes[row][:1].tolist()])
-        good = np.isfinite(values) & (abs(values) <= _BLOW_UP * scale)
-        if not good[-1]:
-            since = np.flatnonzero(good).max(initial=-1) + 1
-            faults.append(Fault(row, number, names[number], int(steps[since]), diverged=True))
-        elif len(bad := steps[~np.isfinite(values)]):
-            faults.append(Fault(row, number, names[number], int(bad[0]), diverged=False))
-    return faults
 
 
 def curves_of(runs: Sequence[StoredRun], patterns: list[str], more_may_come: bool) -> dict[str, Curve]:

@@ -1,29 +1,89 @@
 """Telling runs apart by their configs: which fields differ, which runs agree in them, and how values are ordered.
 
-A field is an entry of a flat config, such as `optimizer.lr`.
+A field is an entry of a flat config, such as `optimizer.lr`, or an item of a list in it, such as `sizes.0`.
 """
 
+import functools
 import json
+import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from jaxlog_tracking.errors import JaxLogKeyError, suggest
-from jaxlog_tracking.runs.config import Config, field_text
+from jaxlog_tracking.runs.config import Config, field_text, flatten_config
 
 Rank: TypeAlias = tuple[int, float, str]
+MISSING = object()
+
+
+def fields_of(config: Config) -> Config:
+    """The config, flat, and with each number that was a float32 as it was written.
+
+    >>> fields_of({"opt": {"lr": float(np.float32(0.003))}, "third": 1 / 3, "eps": 2**-20})
+    {'opt.lr': 0.003, 'third': 0.3333333333333333, 'eps': 9.5367431640625e-07}
+    """
+    return {field: _with_floats(value, _as_written) for field, value in flatten_config(config).items()}
+
+
+def _with_floats(value: object, change: Callable[[float], float]) -> object:
+    if isinstance(value, list):
+        return [_with_floats(item, change) for item in value]
+    if isinstance(value, dict):
+        return {name: _with_floats(item, change) for name, item in value.items()}
+    return change(value) if isinstance(value, float) else value
+
+
+def _as_written(value: float) -> float:
+    short = _shortened(value)
+    is_widened = short != value and float(np.float32(value)) == value and abs(math.frexp(value)[0]) != 0.5
+    return short if is_widened else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _shortened(value: float) -> float:
+    """For a number with more digits than anyone types, the shortest one that is the same in float32.
+
+    So a rate from `np.logspace` equals its float32. Large numbers, such as times, and those next to a round one, such
+    as 1 - 2**-30, are told apart by their last digits, and stay as they are.
+    """
+    if not 1e-30 < abs(value) < 1e6 or float(f"{value:.11g}") == value:
+        return value
+    short = float(str(np.float32(value)))
+    return value if short == float(np.float32(value)) else short
+
+
+def value_of(config: Mapping[str, object], field: str) -> Any:
+    """The field's value, or `MISSING`.
+
+    >>> value_of({"sizes": [64, 32]}, "sizes[1]"), value_of({"layers": [{"width": 8}]}, "layers.0.width")
+    (32, 8)
+    """
+    if field in config:
+        return config[field]
+    for index in re.finditer(r"\.([0-9]+)(?=$|[.[])|\[([0-9]+)\]", field):
+        items, at = config.get(field[: index.start()]), int(index[1] or index[2])
+        if isinstance(items, list) and at < len(items):
+            return value_of(flatten_config({"": items[at]}), field[index.end() :])
+    return MISSING
 
 
 def rank(config: Mapping[str, object], field: str) -> Rank:
+    return rank_of(value_of(config, field))
+
+
+def rank_of(value: object) -> Rank:
     """Equal for equal values. It orders numbers by size, then texts, then the rest, and a missing field last.
 
-    >>> rank({"lr": 1}, "lr") == rank({"lr": 1.0}, "lr") < rank({"lr": "1"}, "lr") < rank({}, "lr")
+    >>> rank_of(1) == rank_of(1.0) < rank_of("1") < rank_of(MISSING)
     True
     """
-    if field not in config:
+    if value is MISSING:
         return 3, 0, ""
-    value = config[field]
+    value = _with_floats(value, _shortened)
     if isinstance(value, int | float) and not isinstance(value, bool):
         return (0, value, "") if value == value else (2, 0, "NaN")
     return (1, 0, value) if isinstance(value, str) else (2, 0, json.dumps(value, sort_keys=True))
@@ -42,14 +102,23 @@ def differing_fields(configs: Sequence[Mapping[str, object]]) -> list[str]:
     return [field for field in all_fields(configs) if len({rank(config, field) for config in configs}) > 1]
 
 
+def find_fields(names: Iterable[str], configs: Sequence[Config], others: Iterable[str] = ()) -> list[str]:
+    """The fields that a user means by `lr`, or by its column's name `config/lr`. An error may suggest `others`."""
+
+    def find(name: str) -> str:
+        for field in (name, name.removeprefix("config/")):
+            if any(value_of(config, field) is not MISSING for config in configs):
+                return field
+        fields = all_fields(configs)
+        nested = [field for field in fields if field.endswith(f".{name}")]
+        hint = f" Did you mean {nested[0]!r}?" if nested else suggest(name, [*fields, *others])
+        raise JaxLogKeyError(f"No run has the config field {name!r}.{hint}")
+
+    return list(map(find, names))
+
+
 def find_field(name: str, fields: Collection[str]) -> str:
-    """The field that a user means by `lr`, or by its column's name `config/lr`."""
-    for field in (name, name.removeprefix("config/")):
-        if field in fields:
-            return field
-    nested = [field for field in fields if field.endswith(f".{name}")]
-    hint = f" Did you mean {nested[0]!r}?" if nested else suggest(name, fields)
-    raise JaxLogKeyError(f"No run has the config field {name!r}.{hint}")
+    return find_fields([name], [dict.fromkeys(fields)])[0]
 
 
 def is_seed(field: str) -> bool:
@@ -75,9 +144,8 @@ def describe_fields(config: Config, fields: Sequence[str]) -> str:
     >>> describe_fields({"lr": 0.1, "size": "1", "opt": "adam"}, ["lr", "size", "opt", "clip"])
     'lr=0.1, size="1", opt=adam, no clip'
     """
-    return ", ".join(
-        f"{field}={_exact(config[field])}" if field in config else f"no {field}" for field in fields
-    )
+    values = ((field, value_of(config, field)) for field in fields)
+    return ", ".join(f"no {field}" if x is MISSING else f"{field}={_exact(x)}" for field, x in values)
 
 
 def _exact(value: object) -> str:

@@ -9,19 +9,18 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from jaxlog_tracking.analysis.choosing import chosen_by, group_outlines
 from jaxlog_tracking.analysis.fields import (
-    all_fields,
     describe_fields,
     differing_fields,
-    find_field,
+    fields_of,
     is_seed,
-    partition,
     shared_config,
 )
-from jaxlog_tracking.analysis.outlines import load_among_others
+from jaxlog_tracking.analysis.outlines import load_among_others, outline_of
 from jaxlog_tracking.errors import listed
 from jaxlog_tracking.plain_text import shortened
-from jaxlog_tracking.runs.config import Config, flatten_config
+from jaxlog_tracking.runs.config import Config
 from jaxlog_tracking.runs.incidents import Incident
 from jaxlog_tracking.runs.reader import StoredRun, check_step_names
 from jaxlog_tracking.runs.search import Found, distinct_names, read_all, run_names
@@ -30,9 +29,9 @@ _FIELDS_IN_A_NAME = 4
 
 
 def load_all(
-    paths: Sequence[str | os.PathLike[str]], step_names: Sequence[str] = ()
+    paths: Sequence[str | os.PathLike[str]], step_names: Sequence[str] = (), where: Sequence[str] = ()
 ) -> list[Found[StoredRun]]:
-    """Every run below the paths, with a name of its own in its manifest."""
+    """Every run below the paths that the texts of `--where` choose, with a name of its own in its manifest."""
     found = read_all(paths, lambda path: load_among_others(path, step_names))
     check_step_names([run.path for run in every_run(found)], step_names)
     names = iter(run_names(found, lambda run: (run.manifest.name, run.path)))
@@ -40,7 +39,13 @@ def load_all(
     def renamed(run: StoredRun) -> StoredRun:
         return replace(run, manifest=replace(run.manifest, name=next(names)))
 
-    return [Found(each.place, list(map(renamed, each.replicas))) for each in found]
+    found = [Found(each.place, list(map(renamed, each.replicas))) for each in found]
+    if not where:
+        return found
+    runs = every_run(found)
+    chosen = {id(runs[index]) for index in chosen_by(list(map(outline_of, runs)), where)}
+    found = [Found(each.place, [run for run in each.replicas if id(run) in chosen]) for each in found]
+    return [each for each in found if each.replicas]
 
 
 def every_run(found: Sequence[Found[StoredRun]]) -> list[StoredRun]:
@@ -48,16 +53,16 @@ def every_run(found: Sequence[Found[StoredRun]]) -> list[StoredRun]:
 
 
 def configs_of(runs: Sequence[StoredRun]) -> list[Config]:
-    return [flatten_config(run.manifest.config) for run in runs]
+    return [fields_of(run.manifest.config) for run in runs]
 
 
-def group_runs(found: Sequence[Found[StoredRun]], by: Sequence[str]) -> dict[str, list[StoredRun]]:
+def group_runs(
+    found: Sequence[Found[StoredRun]], by: Sequence[str], strata: Sequence[str] = ()
+) -> dict[str, list[StoredRun]]:
     """The runs by the name of their group: those that agree in the fields `by`, or else the replicas of each."""
     if by:
-        configs = configs_of(runs := every_run(found))
-        fields = [find_field(name, all_fields(configs)) for name in by]
-        groups = partition(configs, fields)
-        return {describe_fields(configs[group[0]], fields): [runs[i] for i in group] for group in groups}
+        groups = group_outlines(list(map(outline_of, runs := every_run(found))), by, strata)
+        return {group.name: [runs[index] for index in group.members] for group in groups}
     names = distinct_names([name_of(each.replicas) for each in found], [each.place for each in found])
     shared = [shared_config(configs_of(each.replicas)) for each in found]
     differing, named = differing_fields(shared), {}
@@ -74,10 +79,10 @@ def group_runs(found: Sequence[Found[StoredRun]], by: Sequence[str]) -> dict[str
     return named
 
 
-def pooled_fields(groups: Collection[Sequence[StoredRun]]) -> list[str]:
-    """The fields, other than seeds, that differ inside a group, and so are averaged over."""
+def pooled_fields(groups: Collection[Sequence[StoredRun]], strata: Collection[str]) -> list[str]:
+    """The fields, other than seeds and strata, that differ inside a group, and so are averaged over."""
     inside = (field for runs in groups for field in differing_fields(configs_of(runs)))
-    return [field for field in dict.fromkeys(inside) if not is_seed(field)]
+    return [field for field in dict.fromkeys(inside) if not is_seed(field) and field not in strata]
 
 
 def name_of(group: Sequence[StoredRun]) -> str:

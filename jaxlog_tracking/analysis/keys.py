@@ -2,11 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from jaxlog_tracking.errors import JaxLogKeyError, suggest
 from jaxlog_tracking.rows import COUNT_KEY, SPEED_KEY, matches
+from jaxlog_tracking.runs.reader import StoredRun
 
 _HEADLINE_WORDS = ("loss", "acc", "return", "reward", "score", "error", "perplexity")
 _SCHEDULES = ("lr", "learning_rate", "epoch")
+
+
+def series_or_empty(run: StoredRun, key: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    return run.columns.series(key) if key in run.columns.positions else (np.empty(0, np.int64), np.empty(0))
 
 
 def select_keys(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:

@@ -1,54 +1,97 @@
-"""Many runs as the lines of a table: choosing runs, joining them into groups, and sorting the lines.
+"""Many runs as the lines of a table: each run's or group's value of each key, and the order of the lines.
 
-It works on outlines, so no rows are read. `views/listing.py` prints the lines.
+It works on outlines, so rows are read only where a `Reading` needs them. `views/listing.py` prints the lines, and
+`Runs.table` makes a DataFrame of them.
 """
 
-import json
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from jaxlog_tracking.analysis.bands import Estimator
+from jaxlog_tracking.analysis.choosing import Group
 from jaxlog_tracking.analysis.fields import (
-    Rank,
+    MISSING,
     all_fields,
-    describe_fields,
     differing_fields,
-    find_field,
-    partition,
-    rank,
+    find_fields,
+    rank_of,
     shared_config,
+    value_of,
 )
-from jaxlog_tracking.analysis.outlines import Outline, keys_of
-from jaxlog_tracking.errors import JaxLogKeyError, JaxLogValueError, suggest
-from jaxlog_tracking.rows import matches
+from jaxlog_tracking.analysis.outlines import Outline, keys_of, parent_text
+from jaxlog_tracking.analysis.reading import Reading
+from jaxlog_tracking.analysis.standing import Standing
+from jaxlog_tracking.errors import JaxLogKeyError, listed, suggest, warn
 from jaxlog_tracking.runs.config import Config
-
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
 @dataclass(frozen=True)
 class Cell:
-    """The mean and standard deviation of the `count` finite values among a line's runs.
+    """One key over a line's runs.
 
-    Where none is finite, `mean` is the first run's value.
+    Attributes:
+        center: That of the values that count. Where none is finite, it is the first run's value.
+        low: The lower edge of the band, or NaN if there are too few values for one.
+        high: The upper edge.
+        values: The values that count: the finite and final ones, of runs that have not diverged unless all have.
+        diverged: The names of the runs that diverged.
+        unfinished: Those of the other runs that are running or have failed, whether or not they count.
+        is_sound: Whether it may rank among the best. It may not if a run diverged or gave a value that is not finite,
+            or if all that count have failed.
     """
 
-    mean: float
-    std: float
-    count: int
+    center: float
+    low: float
+    high: float
+    values: list[float]
+    diverged: list[str]
+    unfinished: list[str]
+    is_sound: bool
+
+    @property
+    def count(self) -> int:
+        return len(self.values)
+
+    @property
+    def mean(self) -> float:
+        return self._moments[0]
+
+    @property
+    def std(self) -> float:
+        return self._moments[1]
+
+    @functools.cached_property
+    def _moments(self) -> tuple[float, float]:
+        if self.count < 2:
+            return self.center, 0.0 if self.values else math.nan
+        with np.errstate(all="ignore"):
+            # Measured from one of them, equal values have no spread, whatever the rounding.
+            offsets = np.subtract(self.values, self.values[0])
+            return self.values[0] + float(offsets.mean()), float(offsets.std())
 
 
 @dataclass(frozen=True)
 class Line:
-    """A run or a group. `config` has the fields that its runs share, and `values` each run's value of each key."""
+    """A run or a group.
+
+    Attributes:
+        config: The fields that its runs share.
+        values: For each run, its value of each key.
+        steps: The steps at which the runs were read, each once, in order.
+    """
 
     name: str
     runs: list[Outline]
     config: Config
-    values: dict[str, list[float]]
+    values: list[dict[str, float]]
+    steps: list[int]
+    estimator: Estimator
+    _cells: dict[str, Cell | None] = field(default_factory=dict)
 
     @property
     def status(self) -> str:
@@ -58,78 +101,94 @@ class Line:
         return ", ".join(f"{count} {status}" for status, count in counts.most_common())
 
     @property
-    def steps(self) -> list[int]:
-        """The last steps of its runs, each once, in order."""
-        return sorted({run.summary.step for run in self.runs if run.summary.step is not None})
+    def parents(self) -> str:
+        return parent_text(self.runs)
+
+    @property
+    def tags(self) -> list[str]:
+        return list(dict.fromkeys(tag for run in self.runs for tag in run.tags))
+
+    @functools.cached_property
+    def standing(self) -> Standing:
+        runs = self.runs
+        return Standing(
+            [run.summary for run in runs], [run.status for run in runs], lambda at: runs[at].rows()
+        )
 
     def cell(self, key: str) -> Cell | None:
-        if not (values := self.values.get(key)):
+        """`None` if no run has a value of the key."""
+        if key not in self._cells:
+            self._cells[key] = self._cell(key)
+        return self._cells[key]
+
+    def _cell(self, key: str) -> Cell | None:
+        if not (values := {run: own[key] for run, own in enumerate(self.values) if key in own}):
             return None
-        finite = [value for value in values if math.isfinite(value)]
-        if len(finite) < 2:
-            return Cell((finite or values)[0], 0.0 if finite else math.nan, len(finite))
-        with np.errstate(all="ignore"):
-            # Measured from one of them, equal values have no spread, whatever the rounding.
-            offsets = np.subtract(finite, finite[0])
-            return Cell(finite[0] + float(offsets.mean()), float(offsets.std()), len(finite))
-
-
-def where(outlines: Sequence[Outline], conditions: Sequence[str]) -> list[Outline]:
-    """The runs that meet the conditions `FIELD=VALUE`: for each field that is named, one of its values."""
-    facts, wanted = _facts(outlines), dict[str, list[str]]()
-    for condition in conditions:
-        name, has_sign, text = condition.partition("=")
-        if not has_sign:
-            raise JaxLogValueError(f"--where takes FIELD=VALUE, such as lr=0.01, and got {condition!r}.")
-        wanted.setdefault(find_field(name, all_fields(facts)), []).append(text)
-    return [
-        outline
-        for outline, own in zip(outlines, facts, strict=True)
-        if all(any(_has(own, field, text) for text in texts) for field, texts in wanted.items())
-    ]
-
-
-def _facts(outlines: Sequence[Outline]) -> list[Config]:
-    """What runs can be chosen and grouped by. A config's own `name` or `status` is `config/name` there."""
-    return [
-        {f"config/{field}" if field in ("name", "status") else field: x for field, x in run.config.items()}
-        | {"name": run.name, "status": run.status}
-        for run in outlines
-    ]
-
-
-def _has(config: Config, field: str, text: str) -> bool:
-    if isinstance(value := config.get(field), str):
-        return matches(value, [text])
-    for parse in (_PYTHON_WORDS.__getitem__, json.loads, float):
-        try:
-            wanted = parse(text)
-            # A config that was made from an array holds 0.001 as float32 has it.
-            if type(value) is float and type(wanted) is float:
-                return math.isclose(value, wanted, rel_tol=2**-23) or repr(value) == repr(wanted)
-            return rank({field: wanted}, field) == rank(config, field)
-        except (KeyError, ValueError):
-            continue
-    return False
+        diverged = self.standing.diverged(key)
+        final = self.standing.at_the_end([run for run in values if run not in diverged]) or list(values)
+        counted = [run for run in final if math.isfinite(values[run])]
+        center, low, high = values[(counted or final)[0]], math.nan, math.nan
+        if len(counted) > 1:
+            column, configs = (
+                np.array([[values[run]] for run in counted]),
+                [self.runs[run].config for run in counted],
+            )
+            center, low, high = np.ravel(
+                self.estimator.estimate(column, np.isfinite(column), configs)
+            ).tolist()
+        has_failed = all(self.runs[run].status == "failed" for run in counted)
+        return Cell(
+            center,
+            low,
+            high,
+            [values[run] for run in counted],
+            diverged=[self.runs[run].name for run in diverged],
+            unfinished=[self.runs[run].name for run in self.standing.unfinished if run not in diverged],
+            is_sound=not diverged and counted == final and not has_failed,
+        )
 
 
 def lines_of(
-    outlines: Sequence[Outline], keys: Sequence[str], stat: str, by: Sequence[str] = ()
+    outlines: Sequence[Outline],
+    groups: Sequence[Group],
+    keys: Sequence[str],
+    reading: Reading,
+    estimator: Estimator,
 ) -> list[Line]:
-    """A line for each run or, with `by`, for each group of those that agree in these fields."""
-    facts = _facts(outlines)
-    fields = [find_field(name, all_fields(facts)) for name in by]
-    lines = []
-    for group in partition(facts, fields) if fields else ([index] for index in range(len(outlines))):
-        runs = [outlines[index] for index in group]
-        lines.append(line_of(describe_fields(facts[group[0]], fields) or runs[0].name, runs, keys, stat))
+    """A line for each group, after a check that the options suit these runs."""
+    members = [[outlines[index] for index in group.members] for group in groups]
+    reading.check_runs(outlines)
+    estimator.check_groups([[run.config for run in runs] for runs in members])
+    lines = [
+        line_of(group.name, runs, keys, reading, estimator)
+        for group, runs in zip(groups, members, strict=True)
+    ]
+    if reading.at:
+        read = (pair for line in lines for pair in zip(line.runs, line.values, strict=True))
+        lacking = [
+            (key, run.name) for run, own in read for key in keys if key in run.summary.keys and key not in own
+        ]
+        if lacking:
+            names, runs = zip(*lacking, strict=True)
+            warn(
+                f"The table has no {listed(names, 3)} of {listed(runs, 3, str)}: there is no such value at the step "
+                f"of the {reading.at[0]} of {reading.at[1]!r}."
+            )
     return lines
 
 
-def line_of(name: str, runs: list[Outline], keys: Sequence[str], stat: str) -> Line:
-    stats = [run.summary.of(stat) for run in runs]
-    values = {key: found for key in keys if (found := [own[key] for own in stats if key in own])}
-    return Line(name, runs, shared_config([run.config for run in runs]), values)
+def line_of(
+    name: str,
+    runs: list[Outline],
+    keys: Sequence[str],
+    reading: Reading | str,
+    estimator: Estimator = Estimator(),  # noqa: B008
+) -> Line:
+    reading = Reading(reading) if isinstance(reading, str) else reading
+    read = [reading.read(run, keys) for run in runs]
+    values = [{key: own[key] for key in keys if key in own} for _, own in read]
+    steps = sorted({step for step, _ in read if step is not None})
+    return Line(name, runs, shared_config([run.config for run in runs]), values, steps, estimator)
 
 
 def shown_fields(lines: Sequence[Line]) -> list[str]:
@@ -141,26 +200,39 @@ def shown_fields(lines: Sequence[Line]) -> list[str]:
 
 
 def sort_lines(lines: Sequence[Line], column: str | None, reverse: bool) -> list[Line]:
-    """In order of a key, a config field, `name`, `status` or `step`. What is missing or NaN is always last."""
+    """In order of a key, a config field, `name`, `status` or `step`.
+
+    In either direction, the cells that are not sound come after those that are. Then come infinities, NaN, and what is
+    missing.
+    """
     if column is None:
         return list(reversed(lines) if reverse else lines)
-    runs = [run for line in lines for run in line.runs]
-    rows: list[Config]
-    if any(column in line.values for line in lines):
-        rows = [{column: cell.mean} if (cell := line.cell(column)) else {} for line in lines]
+    runs, unsound = [run for line in lines for run in line.runs], [False] * len(lines)
+    values: list[object]
+    if column in (keys := keys_of(runs)):
+        cells = [line.cell(column) for line in lines]
+        values = [cell.center if cell else MISSING for cell in cells]
+        unsound = [not (cell and cell.is_sound) for cell in cells]
     elif column in ("name", "status"):
-        rows = [{column: getattr(line, column)} for line in lines]
+        values = [getattr(line, column) for line in lines]
     elif column == "step":
-        rows = [{column: line.steps[-1]} if line.steps else {} for line in lines]
+        values = [line.steps[-1] if line.steps else MISSING for line in lines]
     else:
-        fields = all_fields([run.config for run in runs])
-        if not {column, column.removeprefix("config/")}.intersection(fields):
-            hint = suggest(column, [*keys_of(runs), *fields])
-            raise JaxLogKeyError(f"Cannot sort by {column!r}, which is no key and no config field.{hint}")
-        column, rows = find_field(column, fields), [line.config for line in lines]
-    last: list[Rank] = [rank({column: math.nan}, column), rank({}, column)]
-    pairs = [(rank(row, column), line) for row, line in zip(rows, lines, strict=True)]
-    ranked = sorted(
-        (pair for pair in pairs if pair[0] not in last), key=lambda pair: pair[0], reverse=reverse
-    )
-    return [line for _, line in ranked] + [line for kind in last for own, line in pairs if own == kind]
+        configs = [run.config for run in runs]
+        try:
+            (column,) = find_fields([column], configs)
+        except JaxLogKeyError:
+            hint = suggest(column, [*keys, *all_fields(configs)])
+            raise JaxLogKeyError(
+                f"Cannot sort by {column!r}, which is no key and no config field.{hint}"
+            ) from None
+        values = [value_of(line.config, column) for line in lines]
+
+    def tier(at: int) -> tuple[bool, ...]:
+        value = values[at]
+        return value is MISSING, value != value, value in (math.inf, -math.inf), unsound[at]
+
+    # Ranks are only as exact as float32, so equal ones are put in order by their values.
+    places = [(rank_of(x), x if isinstance(x, float) and x == x else 0) for x in values]
+    by_value = sorted(range(len(lines)), key=places.__getitem__, reverse=reverse)
+    return [lines[at] for at in sorted(by_value, key=tier)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxlog_tracking.analysis.compare import ATOL, RTOL, compare
 from jaxlog_tracking.cli.command import Command
 from jaxlog_tracking.cli.flags import RUN_HELP, add_globs
-from jaxlog_tracking.runs.reader import StoredRun, folder_of, load_replicas, run_paths
+from jaxlog_tracking.runs.reader import StoredRun, has_fixed_steps, load_replicas, run_paths
 from jaxlog_tracking.views.compare import comparison_text
 
 
@@ -27,7 +27,7 @@ def _run(args: Namespace) -> int:
 
 def _load_each(paths: Sequence[str], step_names: Sequence[str]) -> dict[str, list[StoredRun]]:
     """The runs at each path. Among CSV files, a tracker's run keeps its own steps."""
-    files = [path for path in paths if not folder_of(run_paths(path)[0])] if step_names else []
+    files = [path for path in paths if not has_fixed_steps(run_paths(path)[0])] if step_names else []
     return {path: load_replicas(path, step_names if path in (files or paths) else ()) for path in paths}
 
 

@@ -3,10 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from jaxlog_tracking.analysis.bands import Estimator
 from jaxlog_tracking.analysis.groups import every_run, load_all
 from jaxlog_tracking.cli.command import Command, saving
-from jaxlog_tracking.cli.flags import add_drawing
+from jaxlog_tracking.cli.flags import add_drawing, estimator_of
 from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.plain_text import printable
 from jaxlog_tracking.views.report import render
@@ -21,8 +20,8 @@ def _run(args: Namespace) -> int:
     output = Path(args.output)
     if output.suffix.lower() not in (".html", ".htm"):
         raise JaxLogValueError(f"A report is an HTML file, and {output} is not. End its name in .html.")
-    estimator = Estimator(args.center, args.band)
-    runs = every_run(load_all(args.runs, args.step))
+    estimator = estimator_of(args)
+    runs = every_run(load_all(args.runs, args.step, args.where))
     page = render(runs, args.title or output.stem, args.keys, args.group_by, estimator, args.x)
     with saving(output) as file:
         file.write(page)

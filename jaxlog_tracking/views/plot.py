@@ -1,36 +1,30 @@
-"""Drawing runs: a panel for each key, a colour for each run or group, and a band over a group's runs."""
+"""The figure of `jaxlog plot`: a panel for each key or heatmap, in a fixed layout and style."""
 
 import math
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxlog_tracking.analysis.bands import Estimator
-from jaxlog_tracking.analysis.curves import Curve, curve_of, x_title
-from jaxlog_tracking.analysis.groups import listed_members
+from jaxlog_tracking.analysis.curves import curve_of, curves_of_groups, x_title
+from jaxlog_tracking.analysis.groups import configs_of
 from jaxlog_tracking.analysis.keys import select_keys
 from jaxlog_tracking.errors import JaxLogValueError, import_extra, listed, warn
 from jaxlog_tracking.health.layers import find_layers
 from jaxlog_tracking.plain_text import printable, shortened
 from jaxlog_tracking.runs.reader import StoredRun
+from jaxlog_tracking.views.curves import COLOURS as COLOURS
+from jaxlog_tracking.views.curves import Look, add_legend, draw_curves, style_of
 from jaxlog_tracking.views.heatmaps import Heatmap, colour_range, heatmap_of
-from jaxlog_tracking.views.thinning import drawable, thin
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 MAX_PANELS = 200
-# So few are marked one by one, and smoothing would only make them lag.
-_FEW_POINTS = 20
-_MAX_POINTS = 5000
 _HEATMAP_COLUMNS = 200
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
-_DASHES = ("-", "--", ":", "-.")
 # In inches. A fixed layout takes a fraction of the time that matplotlib's layout engines do.
 _PANEL_WIDTH, _PANEL_HEIGHT = 4.2, 2.9
 _LEFT, _RIGHT, _BELOW, _ABOVE = 0.75, 0.2, 0.55, 0.4
@@ -48,10 +42,10 @@ def draw(
     estimator: Estimator = Estimator(),  # noqa: B008
     x: str | None = None,
     layers: bool = False,
+    each: bool = False,
 ) -> "Figure":
     """A figure of the runs. `runs` maps each name in the legend to a group."""
-    if not 0 <= smooth < 1:
-        raise JaxLogValueError(f"--smooth takes a weight from 0 to below 1, such as 0.9, and got {smooth:g}.")
+    look = Look(estimator, smooth, log, each)
     every_run = [run for group in runs.values() for run in group]
     keys = select_keys((key for run in every_run for key in run.keys if key != x), patterns)
     title, stacks = x_title(every_run, x), find_layers(keys) if layers else {}
@@ -62,12 +56,12 @@ def draw(
         raise JaxLogValueError(
             f"{count} panels are too many to draw. Choose up to {MAX_PANELS} with --keys{hint}."
         )
-    panels = {key: [curve_of(group, key, x) for group in runs.values()] for key in keys}
+    panels = {key: curves_of_groups(list(runs.values()), key, x) for key in keys}
     panels = {key: curves for key, curves in panels.items() if any(curves)}
     heatmaps = {name: _heatmaps(runs, stack, estimator, x) for name, stack in stacks.items()}
     if not (count := len(panels) + sum(map(len, heatmaps.values()))):
         raise JaxLogValueError("There are no values to plot yet.")
-    estimator.check_sizes(map(len, runs.values()))
+    estimator.check_groups(list(map(configs_of, runs.values())))
 
     names = [
         shortened(printable(name), 72) + (f" ({estimator} of {len(group)})" if len(group) > 1 else "")
@@ -82,19 +76,14 @@ def draw(
     margin = max(0.03 * (last - first), 0.5 if x is None or first == last else 0, 4 * math.ulp(last))
     unused = iter(axes)
     for (key, curves), panel in zip(panels.items(), unused, strict=False):
-        centers = np.concatenate([drawable(curve.band(estimator).center) for curve in curves if curve])
-        logarithmic = log and bool((centers > 0).any() and not (centers < 0).any())
-        has_marks = [
-            _draw_curve(panel, curve, _style(index), estimator, smooth, logarithmic)
-            for index, curve in enumerate(curves)
-            if curve
-        ]
+        drawn = draw_curves(panel, curves, look)
         panel.set_xlim(first - margin, last + margin)
-        _dress(panel, key, title, "\N{MULTIPLICATION SIGN} not finite" * any(has_marks), is_whole=x is None)
-        if not logarithmic:
-            _limit_bands(panel, [curve for curve in curves if curve])
-        _dress_values(panel, logarithmic)
-        _draw_faults(panel, curves, estimator)
+        _dress(
+            panel, key, title, "\N{MULTIPLICATION SIGN} not finite" * drawn.has_crosses, is_whole=x is None
+        )
+        _dress_values(panel, drawn.is_logarithmic)
+        if drawn.notes:
+            add_legend(panel, drawn.notes, loc="best", fontsize=7, edgecolor="none")
     for name, own in heatmaps.items():
         for (group, heatmap), panel in zip(own.items(), unused, strict=False):
             _draw_heatmap(figure, panel, heatmap, *colour_range(list(own.values()), log))
@@ -130,11 +119,6 @@ def _heatmaps(
     return found
 
 
-def _style(index: int) -> dict[str, Any]:
-    lap, colour = divmod(index, len(COLOURS))
-    return {"color": COLOURS[colour], "linestyle": _DASHES[lap % len(_DASHES)], "linewidth": 1.5}
-
-
 def _lay_out(count: int, names: list[str]) -> tuple["Figure", list["Axes"]]:
     import_extra("matplotlib", "plot")
     from matplotlib.figure import Figure
@@ -149,11 +133,11 @@ def _lay_out(count: int, names: list[str]) -> tuple["Figure", list["Axes"]]:
     height = rows * panel_height + _LEGEND_LINE * math.ceil(len(names) / per_line) + 0.1
     figure = Figure(figsize=(width, height), dpi=min(150, 6000 / width))
 
-    handles = [Line2D([], [], **_style(index)) for index in range(len(names))]
+    handles = [Line2D([], [], label=name, **style_of(index)) for index, name in enumerate(names)]
     corner = (_LEFT / width, 1 - 0.1 / height)
-    legend = figure.legend(
+    add_legend(
+        figure,
         handles,
-        [" "] * len(names),
         loc="upper left",
         bbox_to_anchor=corner,
         ncols=per_line,
@@ -162,9 +146,6 @@ def _lay_out(count: int, names: list[str]) -> tuple["Figure", list["Axes"]]:
         borderaxespad=0,
         borderpad=0,
     )
-    # Set afterwards, since matplotlib hides a name that starts with an underscore.
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name, parse_math=False)
 
     size = ((panel_width - _LEFT - _RIGHT) / width, (panel_height - _BELOW - _ABOVE) / height)
     axes = []
@@ -172,48 +153,6 @@ def _lay_out(count: int, names: list[str]) -> tuple["Figure", list["Axes"]]:
         left, bottom = column * panel_width + _LEFT, (rows - 1 - row) * panel_height + _BELOW
         axes.append(figure.add_axes((left / width, bottom / height, *size)))
     return figure, axes
-
-
-def _draw_curve(
-    panel: "Axes", curve: Curve, style: dict[str, Any], estimator: Estimator, smooth: float, logarithmic: bool
-) -> bool:
-    """Returns whether it has marked values that are not finite."""
-    colour, is_sparse = style["color"], len(curve.steps) <= _FEW_POINTS
-    if smooth and not is_sparse:
-        kept = thin(raw := drawable(curve.band(estimator).center), _MAX_POINTS)
-        panel.plot(curve.steps[kept], raw[kept], color=colour, linewidth=0.8, alpha=0.22)
-        curve = curve.smoothed(smooth)
-    elif len(curve.steps) > 200:
-        style = style | {"linewidth": 1.0, "alpha": 0.85}
-    center, low, high = map(drawable, curve.band(estimator))
-    if not np.isnan(low).all():
-        if logarithmic:  # A band that reaches 0 would have no lower edge.
-            least = np.min(curve.values, axis=0, where=curve.counted() & (curve.values > 0), initial=np.inf)
-            low = np.where(low <= 0, least, low)
-        kept = np.union1d(thin(low, _MAX_POINTS), thin(high, _MAX_POINTS))
-        panel.fill_between(curve.steps[kept], low[kept], high[kept], color=colour, alpha=0.18, linewidth=0)
-
-    # A line does not show a point that has no neighbour, nor how few points there are.
-    kept = thin(center, _MAX_POINTS)
-    drawn = np.pad(center[kept] > 0 if logarithmic else ~np.isnan(center[kept]), 1)
-    dotted = drawn[1:-1] & (is_sparse | ~(drawn[:-2] | drawn[2:]))
-    panel.plot(
-        curve.steps[kept], center[kept], marker="o", markersize=3.5, markevery=dotted.tolist(), **style
-    )
-    if len(bad := curve.steps[(curve.covered & np.isnan(drawable(curve.values))).any(axis=0)]):
-        # Above the panel, where they cannot be taken for values.
-        bad = bad[:: math.ceil(len(bad) / _FEW_POINTS)]
-        above = panel.get_xaxis_transform()
-        panel.plot(bad, np.full(len(bad), 1.02), "x", color=colour, ms=4, transform=above, clip_on=False)
-    return bool(len(bad))
-
-
-def _limit_bands(panel: "Axes", curves: Sequence[Curve]) -> None:
-    """An interval from two runs can be ten times as wide as all values, and would flatten every curve."""
-    values = np.concatenate([drawable(curve.values[curve.counted()]) for curve in curves])
-    if (values := values[~np.isnan(values)]).size and (room := np.ptp(values) / 2):
-        low, high = panel.get_ylim()
-        panel.set_ylim(max(low, values.min() - room), min(high, values.max() + room))
 
 
 def _draw_heatmap(
@@ -243,36 +182,6 @@ def _draw_heatmap(
     bar.ax.spines[:].set_visible(False)
     bar.ax.tick_params(which="both", labelsize=7, color="#999999", labelcolor="#444444")
     _dress_ticks(bar.ax, log)
-
-
-def _draw_faults(panel: "Axes", curves: Sequence[Curve | None], estimator: Estimator) -> None:
-    """Draw each run that the centre leaves out, and name those that went bad."""
-    from matplotlib.lines import Line2D
-
-    handles = []
-    for index, curve in enumerate(curves):
-        if curve is None or not curve.faults:
-            continue
-        style: dict[str, Any] = _style(index) | {"linestyle": ":", "linewidth": 1.0}
-        for row in curve.left_out:
-            values = np.where(curve.covered[row], drawable(curve.values[row]), np.nan)
-            # Unlike `plot`, this leaves the axis to the other runs.
-            panel.add_artist(Line2D(curve.steps, values, **style))
-        for diverged in (True, False):
-            if faults := [fault for fault in curve.faults if fault.diverged == diverged]:
-                label = str(faults[0])
-                if len(faults) > 1:
-                    names = listed_members([fault.name for fault in faults])
-                    label = f"{names} {'diverged' if diverged else 'were not always finite'}"
-                is_drawn = diverged and curve.left_out
-                label = printable(label) + (f", not in the {estimator.center}" if is_drawn else "")
-                label = textwrap.fill(label, 48, max_lines=4)
-                look = style if is_drawn else style | {"linestyle": "", "marker": "x", "markersize": 4}
-                handles.append(Line2D([], [], label=label, **look))
-    if handles:
-        legend = panel.legend(handles, [" "] * len(handles), loc="best", fontsize=7, edgecolor="none")
-        for text, handle in zip(legend.get_texts(), handles, strict=True):
-            text.set(text=handle.get_label(), parse_math=False)
 
 
 def _dress(panel: "Axes", title: str, x_title: str, note: str, *, is_whole: bool) -> None:

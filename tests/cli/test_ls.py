@@ -47,7 +47,7 @@ def test_a_line_for_each_run_with_the_fields_that_differ(jaxlog):
     [
         ("--sort loss", "dabc"),
         ("--sort loss --reverse", "badc"),
-        ("--sort loss --stat min", "cadb"),
+        ("--sort loss --stat min", "adbc"),
         ("--sort opt.lr", "cdab"),
         ("--sort step", "dabc"),
         ("--where opt.lr=1e-3", "cd"),
@@ -63,7 +63,7 @@ def test_sorting_and_choosing(flags, names, jaxlog):
 def test_a_group_says_what_its_mean_leaves_out(jaxlog):
     assert cells(jaxlog("ls runs --group-by opt.lr").out) == [
         ["group", "runs", "status", "step", "loss"],
-        ["opt.lr=0.001", "2", "1 finished, 1 running", "2 to 3", "2 (1 of 2)"],
+        ["opt.lr=0.001", "2", "1 finished, 1 running", "2 to 3", "2 (1 of 2, 1 diverged, 1 unfinished)"],
         ["opt.lr=0.1", "2", "finished", "3", "5 ± 2"],
     ]
     assert json.loads(jaxlog("ls runs --group-by opt.lr --stat min --json").out)[1] == {
