@@ -20,7 +20,7 @@ from integrations.wandb_server import connected
 from jaxlog_tracking import Histogram, Image, JaxLogError, JaxLogTracker, JaxLogWarning, cli, read_run
 from jaxlog_tracking.runs import journal, remote, upload, writer
 from jaxlog_tracking.runs.format import read_manifest
-from tests.runs.outputs import wait_until
+from tests.runs.outputs import cells, wait_until
 from tests.tracker.helpers import run_script, table
 
 
@@ -213,7 +213,7 @@ def test_preemptions_do_not_upload_the_table_again_and_again(tmp_path):
             with JaxLogTracker(dir=url, resume=True, flush_on_sigterm=True, total_steps=4) as tracker:
                 tracker.log({"x": 1})
                 signal.raise_signal(signal.SIGTERM)
-            assert (len(table(url)), len(table("bucket"))) == (step, plain_rows)
+            assert (len(table(url)), len(cells("bucket/metrics.csv")) - 1) == (step, plain_rows)
     finally:
         signal.signal(signal.SIGTERM, handler)
 

@@ -2,7 +2,7 @@
 
 import abc
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ class RunInfo:
         name: The run's name.
         is_named: Whether the tracker was given that name. If not, it is the folder's.
         project: The project, if one was given.
+        tags: The run's tags.
+        notes: Its notes, which may be empty.
         config: The config, as plain JSON values.
         resume_step: The greatest step of the rows that a resumed run keeps; `None` if there are none.
             A backend that can forget rows should forget those after it.
@@ -47,6 +49,8 @@ class RunInfo:
     name: str
     is_named: bool = False
     project: str | None = None
+    tags: Sequence[str] = ()
+    notes: str = ""
     config: Mapping[str, Any] = field(default_factory=dict)
     resume_step: int | None = None
     start_count: int = 0
@@ -60,6 +64,9 @@ class RunInfo:
     read_rows: Callable[[float], Iterable[Row]] = lambda first_step: ()
     notify: Callable[[str], None] = warn
     _is_preempted: Callable[[], bool] = field(default=lambda: False, repr=False)
+    # The name, tags and notes that the backend was last given. What differs from them is to be changed in the service,
+    # and the rest left alone, since a user may have edited it there.
+    _described: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 class Backend(abc.ABC):
@@ -73,6 +80,7 @@ class Backend(abc.ABC):
         accepted_media: The media types that `write` can take. A value of another type comes as its
             `fallback_media()`, or is skipped with a warning.
         fills_gaps_at_start: Whether `start` itself sends the rows that an earlier process left undelivered.
+            If not, a fork's inherited rows come through `write`, before the first new one.
         rewinds_at_start: Whether `start` forgets the rows after `resume_step`. Then `jaxlog sync` starts the
             backend even if it has no row to send.
         keeps_rows_local: Whether rows may still be on this machine after `close`, for `jaxlog sync` to send.

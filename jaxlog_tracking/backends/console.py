@@ -51,6 +51,7 @@ class ConsoleBackend(Backend):
     """
 
     accepted_media = (Media,)  # It passes over them all, so none is worth a warning.
+    fills_gaps_at_start = True  # It shows how things stand now, and so has no use for earlier rows.
 
     def __init__(self, *, keys: str | Iterable[str] = (), interval: float = 30) -> None:
         if not isinstance(interval, int | float) or not interval >= 0:

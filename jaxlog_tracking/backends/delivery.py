@@ -37,13 +37,13 @@ from jaxlog_tracking.runs.lock import FolderLock
 from jaxlog_tracking.runs.reader import (
     StoredRun,
     appended_rows,
-    csv_of,
     folder_of,
-    load,
+    load_replicas,
     merged_rows,
     run_paths,
 )
 from jaxlog_tracking.runs.remote import uploading_changes
+from jaxlog_tracking.runs.sources import sync_folder
 from jaxlog_tracking.runs.writer import RunWriter
 
 # The memory for rows that one backend has not taken yet. Further rows are read back from the run folder.
@@ -75,14 +75,20 @@ class Mirror:
         info: RunInfo,
     ) -> None:
         self.backend, self._name, self._editing_manifest = backend, name, editing_manifest
-        self.started = self.closed = self._is_recorded = False
+        self.started = self.closed = self._is_recorded = self._has_earlier_rows = False
         self.missed_from = self.least_step = math.inf
         self._delivered_before = manifest.delivered.get(name, -math.inf)
+        self._description, self._inherited_note = manifest.description, f"{name}/inherited"
+        is_known = name in manifest.delivered or self._inherited_note in manifest.backends
+        self._lacks_inherited = manifest.parent is not None and not is_known
         self.tell_once = Once(info.notify)
         self.run = dataclasses.replace(
             info,
             name=manifest.name,
             project=info.project or manifest.project,
+            tags=tuple(manifest.tags),
+            notes=manifest.notes,
+            _described=manifest.described.get(name, {}),
             config=copy.deepcopy(manifest.config),
             replica=manifest.replica,
             group=manifest.group,
@@ -94,6 +100,20 @@ class Mirror:
     def start(self) -> None:
         self.backend.start(self.run)
         self.started = True
+        if not self.backend.keeps_rows_local and not self._is_recorded:
+            with self._editing_manifest() as manifest:
+                manifest.described[self._name] = self._description
+
+    def send_inherited(self, rows: Iterable[Row]) -> None:
+        """Give the backend of a fork the rows that the folder began with, unless it has had them or fetches them."""
+        if self._lacks_inherited and not self.backend.fills_gaps_at_start:
+            for row in rows:
+                self.write(row)
+            self.backend.flush()
+            self._has_earlier_rows = True
+            if not self._is_recorded:
+                with self._editing_manifest() as manifest:
+                    manifest.backends[self._inherited_note] = {}
 
     def write(self, row: Row) -> None:
         self.backend.write(self._with_accepted_media(row))
@@ -110,6 +130,7 @@ class Mirror:
         """
         backend, before, resume_step = self.backend, self._delivered_before, self.run.resume_step
         had_all = resume_step is None or before >= resume_step or backend.fills_gaps_at_start
+        had_all |= self._has_earlier_rows
         if self.closed and had_all and not backend.keeps_rows_local and last_step is not None:
             step = min(last_step, self.missed_from - 1)
         else:
@@ -168,8 +189,9 @@ def sync(
         for found in paths:
             # Reading under the lock keeps a tracker from resuming the run in between.
             with _locked(folder_of(found)):
-                own = copy.copy(backend) if len(paths) > 1 else backend
-                sent += _send(load(found, step_names), own, project, again, on_progress)
+                for stored in (runs := load_replicas(found, step_names)):
+                    own = copy.copy(backend) if len(paths) > 1 or len(runs) > 1 else backend
+                    sent += _send(stored, own, project, again, on_progress)
     return sent
 
 
@@ -198,10 +220,9 @@ def _send(
     """Send the rows of one run that the backend does not have yet, and return how many those were."""
     folder, manifest = stored.folder, stored.manifest
     if folder is None:
-        # A CSV file on its own has no run.json for our notes, nor a folder for the backend's files.
-        file = csv_of(stored.path)
-        folder = file.with_name(f"{file.name}.sync")
-        folder.mkdir(exist_ok=True)
+        # A run from elsewhere has no run.json for our notes, nor a folder for the backend's files.
+        folder = sync_folder(stored.path)
+        folder.mkdir(parents=True, exist_ok=True)
         manifest = read_manifest(folder) if (folder / MANIFEST_FILE).exists() else manifest
 
     @contextlib.contextmanager
@@ -214,6 +235,7 @@ def _send(
         with editing_manifest():
             manifest.backends.pop(name, None)
             manifest.delivered.pop(name, None)
+            manifest.described.pop(name, None)
     last_step = manifest.delivered.get(name)
     if stored.folder is None:
         # The record of delivered steps refers to one step column, and would be wrong for another.
@@ -227,7 +249,12 @@ def _send(
     first_step = -math.inf if last_step is None else last_step + 1
     steps = {*stored.columns.steps.tolist(), *(line["step"] for line in stored.media())}
     total = sum(step >= first_step for step in steps)
-    if last_step is not None and not total and not backend.rewinds_at_start:
+    if (
+        last_step is not None
+        and not total
+        and not backend.rewinds_at_start
+        and manifest.is_described_to(name)
+    ):
         return 0
 
     info = RunInfo(dir=folder, name="", project=project, resume_step=last_step, read_rows=stored.rows)
@@ -404,6 +431,7 @@ class _Feed:
         self, mirror: Mirror, folder: RunFolder, queue_bytes: int, report: Callable[[str], None]
     ) -> None:
         self.mirror, self.folder, self.report = mirror, folder, report
+        self._first_lines = folder.next_lines
         self._config = folder.manifest.config  # An update replaces this object, so `is` detects one.
         self._free_bytes, self._incidents_noted = queue_bytes, 0
         self._queue: deque[tuple[Row, int]] = deque()
@@ -446,6 +474,13 @@ class _Feed:
                 return None
             self._skipped_from, self._skipped = None, 0
         return appended_rows(self.folder.path, self.folder.in_files(start), length, self.mirror.tell_once)
+
+    def send_inherited(self) -> None:
+        def rows() -> Iterator[Row]:
+            yield from merged_rows(self.folder.path, notify=self.mirror.tell_once, end=self._first_lines)
+
+        with self.guard("write", -math.inf):
+            self.mirror.send_inherited(rows())
 
     def deliver(self, in_time: Callable[[], bool]) -> bool:
         """Give the backend any new incidents, a changed config and the next rows. Returns whether more may wait."""
@@ -539,6 +574,8 @@ class _FeedThread:
         started = [feed for feed in self.feeds if self._start(feed)]
         self._on_started()
         self.has_started.set()
+        for feed in started:
+            feed.send_inherited()
         closing, idle_seconds = False, None
         while not closing:
             idle = not self._wake.wait(idle_seconds)

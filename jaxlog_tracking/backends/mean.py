@@ -54,7 +54,7 @@ class ReplicaMean(Backend):
         self._replica, self._call = run.replica, (0.0, 0)
         if run.replica == 0:
             whole = dataclasses.replace(
-                run, dir=run.dir.parent, name=str(run.group), replica=None, group=None
+                run, dir=run.dir.parent, name=str(run.group), replica=None, group=None, _described={}
             )
             self._target.start(
                 dataclasses.replace(whole, config=self._config, resume_step=None, read_rows=lambda first: ())

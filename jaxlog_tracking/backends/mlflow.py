@@ -25,6 +25,7 @@ _MAX_METRICS, _MAX_PARAMS = 1000, 100
 _MAX_PARAM_CHARS, _MAX_TAG_CHARS = 6000, 5000
 # MLflow shows a JSON file as a table if this tag lists it.
 _TABLES_TAG = "mlflow.loggedArtifacts"
+_NOTES_TAG = "mlflow.note.content"
 # A request may have a million bytes. Beside its key and value, an entry takes less than 150.
 _MAX_BYTES, _ENTRY_BYTES = 990_000, 150
 _MAX_KEY, _MAX_FOLDER = 250, 100
@@ -95,6 +96,7 @@ class MLflowBackend(Backend):
         self._unchecked, self._resume_step = set(stored.data.metrics), run.resume_step
         self._stored: dict[str, dict[int, set[float | None]]] = {}
         self._send_config(run.config, stored.data.params)
+        self._describe(run, stored.data.tags)
 
     def write(self, row: Row) -> None:
         for key, value in row.values.items():
@@ -211,6 +213,19 @@ class MLflowBackend(Backend):
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
         return str((experiment or self._client.get_experiment_by_name(name)).experiment_id)
+
+    def _describe(self, run: RunInfo, stored: Mapping[str, str]) -> None:
+        """Pass on the tags and notes, and a name that has changed. A tag becomes a key with an empty value."""
+        earlier, tags = run._described, dict.fromkeys(map(legal_key, run.tags))
+        for key in tags.keys() - stored.keys():
+            self._client.set_tag(self._id, key, "")
+        for key in set(map(legal_key, earlier.get("tags", ()))) - tags.keys():
+            if stored.get(key) == "":
+                self._client.delete_tag(self._id, key)
+        if run.notes != earlier.get("notes", ""):
+            self._client.set_tag(self._id, _NOTES_TAG, encode(run.notes).decode()[:_MAX_TAG_CHARS])
+        if run.name != earlier.get("name", run.name):
+            self._client.update_run(self._id, name=run.name)
 
     def update_config(self, config: Mapping[str, Any]) -> None:
         self._send_config(config, self._client.get_run(self._id).data.params)

@@ -25,10 +25,11 @@ from jaxlog_tracking.errors import (
 from jaxlog_tracking.media import Table
 from jaxlog_tracking.rows import Row
 from jaxlog_tracking.runs.config import snapshot_config
-from jaxlog_tracking.runs.format import MANIFEST_FILE, read_manifest
+from jaxlog_tracking.runs.format import MANIFEST_FILE, encode, read_manifest, shorten
 from jaxlog_tracking.runs.incidents import Incident, describe
 
 _ALERT_PAUSE_SECONDS = 600
+_MAX_TAG = 64
 
 
 class WandbBackend(Backend):
@@ -78,6 +79,7 @@ class WandbBackend(Backend):
         else:
             self.run = self._start_own(run)
             self.run.define_metric("*", step_metric=STEP_METRIC)
+        self._describe(run)
         self.run.define_metric(STEP_METRIC)
         self._row_limit = self.run.settings.x_file_stream_max_line_bytes
         # An adopted run uploads after we have closed, so nothing is known of what arrives.
@@ -91,14 +93,14 @@ class WandbBackend(Backend):
             return
         with contextlib.ExitStack() as files:
             try:
-                self._log(row, wandb_values(self._wandb, row, files))
+                self._log(row, wandb_values(self._wandb, self.run.id, row, files))
             except Exception as error:
                 # Only for a table does wandb need an answer from its server, without which it drops the row.
                 texts = {key: x.fallback_media() for key, x in row.values.items() if isinstance(x, Table)}
                 if not texts:
                     raise
                 row = Row(row.step, row.wall_time, {**row.values, **texts})
-                self._log(row, wandb_values(self._wandb, row, files))
+                self._log(row, wandb_values(self._wandb, self.run.id, row, files))
                 self._notify(f"wandb did not take a Table at step {row.step} ({error}), and got it as text.")
 
     def update_config(self, config: Mapping[str, Any]) -> None:
@@ -197,6 +199,22 @@ class WandbBackend(Backend):
         except DeletedError:
             self._is_deleted = True
             raise
+
+    def _describe(self, run: RunInfo) -> None:
+        """Pass on the tags and notes, and a name that has changed. Given to `wandb.init`, tags would replace all."""
+        earlier = run._described
+        tags, earlier_tags = (
+            [shorten(tag, _MAX_TAG) for tag in each] for each in (run.tags, earlier.get("tags", ()))
+        )
+        if tags or earlier_tags:
+            kept = [tag for tag in self.run.tags if tag not in earlier_tags]
+            self.run.tags = tuple(dict.fromkeys([*kept, *tags]))
+        if run.notes != earlier.get("notes", ""):
+            # wandb sends no notes that are empty.
+            self.run.notes = encode(run.notes).decode() or " "
+        if run.name != earlier.get("name", run.name):
+            self.run.name = run.name
+            save_ids(run, self.run)
 
     def _define(self, key: str) -> None:
         """Give a key the step axis, unless the wildcard does. That would also move an adopted run's own charts."""

@@ -22,6 +22,7 @@ from jaxlog_tracking.runs.format import encode, shorten
 STEP_METRIC = "step"
 
 _MAX_BINS = 512
+_MAX_ARTIFACT_NAME = 128
 # wandb overwrites these.
 _RESERVED_KEYS = ("_step", "_runtime", "_timestamp", "_wandb")
 # wandb drops a row whose JSON is longer.
@@ -30,7 +31,7 @@ _MAX_ROW_BYTES = 10_383_360
 _NUMBER_BYTES, _FILE_BYTES, _OWN_BYTES = 32, 2000, 200
 
 
-def wandb_values(wandb: ModuleType, row: Row, files: ExitStack) -> dict[str, object]:
+def wandb_values(wandb: ModuleType, run_id: str, row: Row, files: ExitStack) -> dict[str, object]:
     """The row's values as wandb's own types. They must be logged before `files` is closed."""
     values: dict[str, object] = {}
     for key, value in row.values.items():
@@ -54,7 +55,7 @@ def wandb_values(wandb: ModuleType, row: Row, files: ExitStack) -> dict[str, obj
             names, rows = _encodable(value.columns), list(map(_encodable, value.rows))
             # wandb refuses a column of several types, unless no column is to have a type.
             is_mixed = any(len(set(map(type, cells)) - {type(None)}) > 1 for cells in value.columns.values())
-            values[_file_key(key)] = wandb.Table(names, rows, allow_mixed_types=is_mixed)
+            values[_table_key(key, run_id)] = wandb.Table(names, rows, allow_mixed_types=is_mixed)
         elif not isinstance(value, Media):
             values[_plain_key(key)] = value
     return values
@@ -103,6 +104,16 @@ def _file_key(key: str) -> str:
     """wandb makes a path of the key of every value that has a file."""
     safe = re.sub(r'[%\\:*?"<>|\[\]\x00-\x1f]|^/|(?<![^/])\.', _percent_encoded, _plain_key(key))
     return shorten(safe, 160)
+
+
+def _table_key(key: str, run_id: str) -> str:
+    """A table is also stored as the artifact `run-<id>-<key>`, whose name has a limit."""
+    name = f"run-{run_id}-{(key := _file_key(key))}"
+    # wandb takes other characters out of the name, and then adds a checksum of 7.
+    legal = re.sub(r"[^a-zA-Z0-9_.-]", "", name)
+    if len(legal) + 7 * (legal != name) <= _MAX_ARTIFACT_NAME:
+        return key
+    return shorten(key, max(_MAX_ARTIFACT_NAME - len(f"run-{run_id}-") - 7, 14))
 
 
 def _coarsened(histogram: Histogram) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

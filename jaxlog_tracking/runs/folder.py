@@ -18,12 +18,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxlog_tracking.errors import JaxLogOSError
+from jaxlog_tracking.errors import JaxLogError, JaxLogOSError
 from jaxlog_tracking.media import Media
 from jaxlog_tracking.rows import Row
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.incidents import Incident, format_incident
-from jaxlog_tracking.runs.resume import Progress
+from jaxlog_tracking.runs.rewind import Progress
 
 # A rough size of one key with its number, in memory or in `run.json`.
 _BYTES_PER_VALUE = 100
@@ -144,6 +144,7 @@ class RunFolder:
         self.listeners: list[Callable[[Row, int, LineNumbers | None], None]] = []
         self.incidents: list[Incident] = []
         self._unsaved_incidents: deque[Incident] = deque()
+        self._unsaved_totals: deque[bytes] = deque()
         self._media_lines = sum(1 for _ in fmt.media_lines(path))
         self._backlog: deque[_UnsavedRow] = deque()
         self._free_bytes = self._backlog_bytes = backlog_bytes
@@ -158,6 +159,7 @@ class RunFolder:
     def _open_files(self, path: Path) -> None:
         self.path = path
         self._incident_file = _GrowingFile(path / fmt.INCIDENTS_FILE)
+        self._totals_file = _GrowingFile(path / fmt.TOTALS_FILE)
         self._table, self._new_cells, self._media, self._labels = (
             _GrowingFile(path / name)
             for name in (fmt.METRICS_FILE, fmt.NEW_CELLS_FILE, fmt.MEDIA_FILE, fmt.LABELS_FILE)
@@ -233,6 +235,10 @@ class RunFolder:
         with self._lock:
             self._has_new_keys |= self._order.add(keys)
 
+    def note_totals(self, line: bytes) -> None:
+        """Queue a line of `totals.jsonl`. Call this before adding its row, which is then never saved without it."""
+        self._unsaved_totals.append(line)
+
     def add_incident(self, incident: Incident) -> None:
         """Queue an incident for the next `save`. It may be added again once the steps after it are known."""
         self._unsaved_incidents.append(incident)
@@ -254,6 +260,11 @@ class RunFolder:
         self._table.check()
         with self._lock:
             batch = list(self._backlog)
+        if notes := list(self._unsaved_totals.copy()):
+            self._totals_file.check()
+            self._totals_file.append(b"".join(notes))
+            for _ in notes:
+                self._unsaved_totals.popleft()
         if batch:
             self._save_rows(batch)
             with self._lock:
@@ -267,6 +278,7 @@ class RunFolder:
             self._widen(())
         keys_size = _BYTES_PER_VALUE * (len(self.manifest.reducers) + len(self.manifest.order))
         if self._manifest_is_stale or (self._has_new_keys and self._spend_on_rewrite(keys_size)):
+            self._keep_edits()
             with self._lock:
                 self.manifest.order = self._order.as_list()
                 text = fmt.format_manifest(self.manifest)
@@ -276,6 +288,12 @@ class RunFolder:
             except BaseException:
                 self._manifest_is_stale = True
                 raise
+
+    def _keep_edits(self) -> None:
+        """Take over what `jaxlog edit` has changed. It refuses a live run, but only where it can see the lock."""
+        with contextlib.suppress(JaxLogError, OSError):
+            if not fmt.is_manifest_lost(self.path):
+                vars(self.manifest).update(fmt.read_manifest(self.path).description)
 
     def _spend_on_rewrite(self, size: int) -> bool:
         """Whether the budget covers rewriting a file of `size` bytes. If it does, the cost is deducted."""

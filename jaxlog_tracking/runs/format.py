@@ -35,10 +35,14 @@ METRICS_FILE = "metrics.csv"
 MEDIA_FILE = "media.jsonl"
 NEW_CELLS_FILE = "new_cells.jsonl"
 LABELS_FILE = "labels.jsonl"
+TOTALS_FILE = "totals.jsonl"
 INCIDENTS_FILE = "incidents.jsonl"
+JSON_LINES_FILES = NEW_CELLS_FILE, LABELS_FILE, TOTALS_FILE, INCIDENTS_FILE, MEDIA_FILE
 # It is not called `summary.json`, because many training scripts put a file of that name into the run folder.
 SUMMARY_FILE = ".jaxlog-summary.json"
 LOCK_FILE = ".lock"
+# While this is in a tracker's `dir`, a fork is being copied into it, and the files there are not yet a run.
+FORKING_FILE = ".jaxlog-forking"
 MEDIA_DIR = "media"
 BACKUP_DIR = "backup"
 TENSORBOARD_DIR = "tensorboard"
@@ -59,8 +63,8 @@ REPLICA_DIR = re.compile("replica_[0-9]+")
 OWN_FOLDER = re.compile(rf"{REPLICA_DIR.pattern}|({REPLICA_DIR.pattern}/)?(media|backup|tensorboard)")
 _OWN_FILE = re.compile(
     rf"({REPLICA_DIR.pattern}/)?"
-    r"(run\.json|metrics\.csv|media\.jsonl|(labels|incidents)\.jsonl|media/[0-9a-f]{32}[\w.-]*"
-    r"|backup/(unmerged\.csv|rewind-[0-9]+-after-[0-9]+(-incidents)?\.\w+)"
+    r"(run\.json|metrics\.csv|media\.jsonl|(labels|totals|incidents)\.jsonl|media/[0-9a-f]{32}[\w.-]*"
+    r"|backup/(unmerged\.csv|rewind-[0-9]+-after-[0-9]+(-incidents)?\.\w+|damaged-[0-9]+-[\w.]+)"
     r"|tensorboard/events\.out\.tfevents\.[0-9]+\.jaxlog)"
 )
 
@@ -107,7 +111,18 @@ def overlapping_folders(folder: Path) -> list[Path]:
 
 def holds_run(folder: Path) -> bool:
     """Whether the folder has any of a run's own files."""
-    return any((folder / name).exists() for name in (MANIFEST_FILE, METRICS_FILE, MEDIA_FILE))
+    has_files = any((folder / name).exists() for name in (MANIFEST_FILE, METRICS_FILE, MEDIA_FILE))
+    return has_files and not is_unfinished_fork(folder)
+
+
+def is_unfinished_fork(path: Path) -> bool:
+    return os.path.exists(tracker_dir(path) / FORKING_FILE)
+
+
+def tracker_dir(path: Path) -> Path:
+    """The tracker's `dir` for a run folder, a replica's folder, or the `metrics.csv` in either."""
+    folder = path.parent if path.name == METRICS_FILE else path
+    return folder.parent if REPLICA_DIR.fullmatch(folder.name) else folder
 
 
 def encode(text: str) -> bytes:
@@ -166,7 +181,12 @@ def json_line(value: object) -> bytes:
 
 def json_lines(path: Path) -> list[Any]:
     """The values on a file's whole lines, or none if there is no such file."""
-    return [json.loads(line) for _, line in whole_lines(path)]
+    try:
+        return [json.loads(line) for _, line in whole_lines(path)]
+    except ValueError as error:
+        raise JaxLogValueError(
+            f"{path} has a line that is not JSON ({error}). Correct or remove it."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -198,6 +218,9 @@ class Manifest:
         order: The keys, in the order in which the program computes them. Formats 1 and 2 have none.
         backends: For each backend's name, the ids with which it finds this run in its service again.
         delivered: For each backend's name, the step up to which it is known to hold every row.
+        described: For each backend's name, the name, tags and notes that it was last given.
+        given: The tags and notes that the last tracker was given. A resume applies only what is new in its own, so
+            that it does not undo `jaxlog edit`.
         added_config: What `update_config` has put into the config, which a resume keeps.
         earlier_configs: The configs that a resumed run had before, oldest first.
         origin: The command, commit and versions of the first start (`origin.py`). Format 1 has none.
@@ -220,8 +243,19 @@ class Manifest:
     order: list[str] = field(default_factory=list)
     backends: dict[str, dict[str, Any]] = field(default_factory=dict)
     delivered: dict[str, int] = field(default_factory=dict)
+    described: dict[str, dict[str, Any]] = field(default_factory=dict)
+    given: dict[str, Any] = field(default_factory=dict)
     origin: dict[str, Any] = field(default_factory=dict)
     resumes: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """The fields that `jaxlog edit` changes."""
+        return {"name": self.name, "tags": list(self.tags), "notes": self.notes}
+
+    def is_described_to(self, backend: str) -> bool:
+        """Whether the backend has the run's present name, tags and notes."""
+        return self.described.get(backend, Manifest(name=self.name).description) == self.description
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An earlier release's pickle lacks the fields that were added since.
@@ -284,6 +318,10 @@ def format_manifest(manifest: Manifest) -> bytes:
     fields = {"format_version": FORMAT_VERSION, **vars(manifest)}
     if parent := manifest.parent:
         fields["parent"] = vars(parent) | {"path": str(parent.path)}
+    return manifest_text(fields)
+
+
+def manifest_text(fields: Mapping[str, Any]) -> bytes:
     return encode(json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -316,6 +354,8 @@ class MetricsFile:
         columns = next(csv.reader(io.StringIO(header.decode("utf-8-sig", "replace"), newline="")), [])
         if tuple(columns[:2]) != FIXED_COLUMNS:
             raise self._changed("its header does not start with step,wall_time")
+        if header.count(b'"') % 2:
+            raise self._changed("its header ends inside a quoted key")
         self.keys = [unescape_key(cell) for cell in columns[2:]]
         self.has_own_header = header == header_line(list(dict.fromkeys([*FIXED_COLUMNS, *self.keys]))[2:])
         self._start = file.tell()

@@ -164,9 +164,14 @@ class Differ:
         self._changes: list[tuple[str, _Change]] = []
         self._folder: Path | None = None
 
-    def start_from(self, folder: Path) -> None:
-        """Treat the folder's present files as already uploaded, so that the next patch has only later changes."""
+    def start_from(self, folder: Path, *, is_whole: bool) -> None:
+        """Treat the folder's present files as already uploaded, so that the next patch has only later changes.
+
+        If the folder is not whole, the next patch replaces each of its files.
+        """
         self.patch(folder)
+        if not is_whole:
+            self._file_differs = {name: type(differ)() for name, differ in self._file_differs.items()}
 
     def patch(self, folder: Path) -> bytes:
         """The next patch, which is empty if nothing has changed. If this raises, the next call loses no change."""
@@ -188,8 +193,22 @@ class Differ:
         return zlib.compress(b"".join(parts)) if changes else b""
 
 
-def apply(patches: Iterable[bytes], folder: Path) -> None:
-    """Apply patches in order to a folder that nobody else is using."""
+def is_intact(patch: bytes) -> bool:
+    """Whether the patch has all its bytes, by the checksum at its end."""
+    try:
+        return bool(zlib.decompress(patch))
+    except zlib.error:
+        return False
+
+
+def apply(patches: Iterable[bytes], folder: Path) -> bool:
+    """Apply patches in order to a folder that nobody else is using.
+
+    Returns false if a file of the folder was shorter than the patches take it to be, so that some lines are missing.
+    """
+    ends: dict[
+        Path, int
+    ] = {}  # where each file ended that was too short, until a later change covers the hole
     tables: dict[Path, list[tuple[Sequence[str], list[bytes]]]] = {}  # stretches of lines, with their keys
     for patch in patches:
         index, _, rest = zlib.decompress(patch).partition(b"\n")
@@ -199,27 +218,37 @@ def apply(patches: Iterable[bytes], folder: Path) -> None:
                 raise JaxLogValueError(f"A patch names {name!r}, which is no file of a run.")
             path, data, at = folder / name, rest[at : at + size], at + size
             path.parent.mkdir(parents=True, exist_ok=True)
+            if path in ends and keep <= ends[path]:
+                del ends[path]
             if keep < 0:
                 path.unlink(missing_ok=True)
             elif path.name == fmt.METRICS_FILE:
                 if path not in tables:
                     tables[path] = [_read_table(path)]
+                if keep > (length := sum(len(lines) for _, lines in tables[path])):
+                    ends.setdefault(path, length)
+                    tables[path][-1][1].extend([b""] * (keep - length))
                 _patch_table(tables[path], keep, extra, data)
             else:
                 with open(path, "a+b") as file:
+                    if keep > file.tell():
+                        ends.setdefault(path, file.tell())
                     file.seek(max(file.tell() - extra, 0))
                     end = file.read()
                     file.truncate(keep)
                     file.write(data + end)
+    for path in ends.keys() - tables:
+        os.truncate(path, ends[path])
     for path, parts in tables.items():
         with open(path, "wb") as file:
             file.write(fmt.header_line(keys := parts[-1][0]))
             for own_keys, lines in parts:
-                file.writelines(fmt.with_columns(lines, own_keys, keys))
+                file.writelines(fmt.with_columns(filter(None, lines), own_keys, keys))
+    return not ends
 
 
 def _read_table(path: Path) -> tuple[Sequence[str], list[bytes]]:
-    if not path.exists():
+    if not path.exists() or not path.stat().st_size:
         return [], []
     with fmt.open_metrics(path) as metrics:
         return metrics.keys, list(metrics.lines())

@@ -43,11 +43,11 @@ from jaxlog_tracking.runs import sources
 from jaxlog_tracking.runs.columns import EMPTY, Columns, by_step, read_own
 from jaxlog_tracking.runs.config import Config, flatten_config
 from jaxlog_tracking.runs.folder import LineNumbers
+from jaxlog_tracking.runs.format import is_url
 from jaxlog_tracking.runs.incidents import Incident, describe, read_incidents
 from jaxlog_tracking.runs.notebook import html_table
 from jaxlog_tracking.runs.origin import without_login
-from jaxlog_tracking.runs.remote import local_copy
-from jaxlog_tracking.runs.resume import is_url
+from jaxlog_tracking.runs.remote import local_copy, url_of
 from jaxlog_tracking.runs.sources import foreign_csv, wandb_folder
 from jaxlog_tracking.runs.sources.table import check_size
 from jaxlog_tracking.runs.summary import RunSummary, summarise
@@ -68,6 +68,10 @@ class Run:
         keys: Every column but `step` and `wall_time`.
         origin: The `command`, `git_commit`, `git_dirty`, `versions` and `devices` of the first start, and under
             `resumes` those of each later one. It is empty if the run has no record of them.
+        parent: For a fork, the `name` and `path` of the run that it came from, and the `step` at which it left it,
+            as a count. `None` for any other run.
+        tags: The tracker's `tags`, and those from `jaxlog edit`.
+        notes: The same for `notes`; empty if there are none.
     """
 
     def __init__(self, source: "StoredRun") -> None:
@@ -79,11 +83,13 @@ class Run:
         self.keys: list[str] = source.keys
         first, resumes = source.manifest.origin, source.manifest.resumes
         self.origin: dict[str, Any] = first | {"resumes": resumes} if first or resumes else {}
+        self.parent: fmt.Parent | None = source.manifest.parent
+        self.tags: list[str] = source.manifest.tags
+        self.notes: str = source.manifest.notes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle of the first release holds a `first_release.Source`, and lacks the attributes added since.
-        if "_source" in state:
-            Run.__init__(self, state.pop("_source").as_stored_run())
+        # An earlier release's pickle lacks the attributes added since. The first has a `first_release.Source`.
+        Run.__init__(self, state.pop("_source").as_stored_run() if "_source" in state else state["_stored"])
         vars(self).update(state)
 
     @functools.cached_property
@@ -250,7 +256,9 @@ def run_paths(path: str | os.PathLike[str]) -> list[Path]:
     """The local path of the run at `path`, or of each of its replicas. A URL is downloaded first."""
     if not isinstance(path, str | os.PathLike):
         raise JaxLogTypeError(f"Expected the path of a run folder or a file, and got {path!r}.")
-    path = local_copy(path) if is_url(path) else Path(os.path.expanduser(path))
+    path = local_copy(url) if (url := url_of(path)) else Path(os.path.expanduser(path))
+    if fmt.is_unfinished_fork(path):
+        raise RunNotFoundError(f"There is no run in {path} yet: a fork is being copied there, or was killed.")
     if path.is_file() or fmt.holds_run(path):
         return [path]
     if sources.is_source(path) and not fmt.replica_dirs(path):
@@ -288,8 +296,8 @@ def load(path: str | os.PathLike[str], step_names: Sequence[str] = ()) -> Stored
     """The one run at `path`. A CSV file's steps are in the first column of `step_names` that it has."""
     with explaining_os_errors(path):
         found, *_ = paths = run_paths(path)
-        if is_url(path):
-            safe_path = without_login(path).rstrip("/")
+        if url_of(path):
+            safe_path = without_login(os.fspath(path)).rstrip("/")
             is_inside = found.name.startswith("replica_") and not safe_path.endswith(f"/{found.name}")
             example = f"{safe_path}/{found.name}"
         else:
@@ -425,8 +433,8 @@ def step_times(folder: Path) -> dict[int, float]:
         return {metrics.step(line): float(line.split(b",", 2)[1]) for line in metrics.lines()}
 
 
-def latest_values(folder: Path, keys: Collection[str], lines: int) -> dict[str, float]:
-    """Each key's value at the greatest count of steps that has one, among the table's first `lines`."""
+def latest_values(folder: Path, keys: Collection[str], lines: int) -> dict[str, tuple[int, float]]:
+    """For each key, the greatest count of steps that has a value among the table's first `lines`, and that value."""
     found: dict[str, tuple[tuple[int, float], float]] = {}
     with fmt.open_metrics(folder / fmt.METRICS_FILE) as metrics:
         columns = {key: column for column, key in enumerate(metrics.keys, 2) if key in keys}
@@ -436,7 +444,7 @@ def latest_values(folder: Path, keys: Collection[str], lines: int) -> dict[str, 
             for key, column in columns.items():
                 if cells[column] and when >= found.get(key, (when,))[0]:
                     found[key] = when, _number(cells[column])
-    return {key: value for key, (_, value) in found.items()}
+    return {key: (count, value) for key, ((count, _), value) in found.items()}
 
 
 def _number(cell: bytes) -> float:

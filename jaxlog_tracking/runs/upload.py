@@ -19,18 +19,13 @@ from typing import Any
 
 from jaxlog_tracking.errors import JaxLogValueError, RunExistsError
 from jaxlog_tracking.runs import format as fmt
-from jaxlog_tracking.runs import journal
+from jaxlog_tracking.runs import journal, live
+from jaxlog_tracking.runs.edits import Edit
 from jaxlog_tracking.runs.folder import RunFolder
-from jaxlog_tracking.runs.remote import (
-    LIVE_DIR,
-    WRITER_FILE,
-    Bucket,
-    Download,
-    copy_files,
-    describe_error,
-    patch_name,
-)
-from jaxlog_tracking.runs.resume import FolderSetup, Progress
+from jaxlog_tracking.runs.reader import step_times
+from jaxlog_tracking.runs.remote import Bucket, Download, copy_files, describe_error
+from jaxlog_tracking.runs.resume import FolderSetup
+from jaxlog_tracking.runs.rewind import Progress, remove_unfinished_fork
 from jaxlog_tracking.runs.writer import RunWriter
 
 UPLOAD_SECONDS = 10.0
@@ -43,26 +38,22 @@ _RETRY_SECONDS = 1.0
 _QUIET_SECONDS = 600.0
 # The last upload gets at least this long, even if the mirrors have used up `close_timeout`.
 _LEAST_CLOSE_SECONDS = 1.0
-# This file is in the local copy until everything is uploaded. It holds the writer's id.
+# This file is in the local copy until everything is uploaded. It holds the ids of the writers that have used it.
 _PENDING_FILE = ".uploading"
+# How long a writer that has claimed a URL may take to send its first patch, before it counts as killed.
+_FIRST_PATCH_SECONDS = 5.0
 
 
 class Upload:
     """The uploads of one writer to one URL.
 
-    A bucket has no locks. Instead, each writer stores its id there and checks it before each upload. So the latest
-    writer wins, and an earlier one notices that it has been replaced.
-
-    Args:
-        earlier: The id of the writer before this one. The new id sorts after it.
+    A bucket has no locks, and a killed writer looks like a live one. So each writer makes a claim that outranks the
+    earlier ones, and checks before each upload that its own is still the greatest. An earlier writer thereby notices
+    that it has been replaced.
     """
 
-    def __init__(self, bucket: Bucket, earlier: str | None = None) -> None:
-        generation = (earlier or "").partition("-")[0]
-        self.bucket, self.id = (
-            bucket,
-            f"{int(generation) + 1 if generation.isdecimal() else 0:06}-{secrets.token_hex(4)}",
-        )
+    def __init__(self, bucket: Bucket, generation: int = 0) -> None:
+        self.bucket, self.id, self._generation = bucket, live.new_writer(generation), generation
         self.patches, self.is_claimed = 0, False
         self._differ, self._unsent = journal.Differ(), b""
         self._files: set[str] = set()
@@ -72,25 +63,30 @@ class Upload:
     def has_ordinary_files(self) -> bool:
         return not all(map(journal.is_media, self._files))
 
-    def claim(self) -> None:
-        """Store this writer's id at the URL, which takes the run over from any earlier writer."""
-        self.bucket.put(WRITER_FILE, self.id.encode())
-        self.is_claimed = True
+    def claim(self) -> bool:
+        """Take the run over from any earlier writer. Of two that try together, one gets false."""
+        self.is_claimed = self.bucket.create(live.claim_name(self.id), self.id.encode())
+        return self.is_claimed
+
+    def withdraw(self) -> None:
+        """Leave the run to the earlier writer after all, if the bucket allows. Call it only before `send`."""
+        with contextlib.suppress(Exception):
+            if self.bucket.read(name := live.claim_name(self.id)) == self.id.encode():
+                self.bucket.remove([name])
+                self.bucket.remove_empty_folders()
 
     def go_on_from(self, found: Download) -> None:
-        """Continue from what the URL already holds, so that only later changes are sent."""
-        if not found.patches:
-            self.bucket.remove_patches()  # A kill while they were being removed can leave later ones.
-        self._differ.start_from(found.folder)
-        self.patches, self._files = len(found.patches), set(found.files)
+        """Continue from what the URL already holds, so that only later changes are sent. A broken chain begins anew."""
+        self._differ.start_from(found.folder, is_whole=not found.damage)
+        self.patches, self._files = 0 if found.damage else len(found.patches), set(found.files)
 
     def send(self, folder: Path, is_ours: Callable[[], bool]) -> bool:
         """Upload new media and a patch. Returns false if the URL no longer has this writer's id.
 
         `is_ours` says whether the local folder is still the one that the tracker writes.
         """
-        if not self.is_claimed:
-            self.claim()
+        if not self.is_claimed and not self.claim():
+            return False
         # A patch whose upload failed may have arrived, so it is sent again unchanged, and newer changes follow in a
         # second patch.
         for _ in range(1 + bool(self._unsent)):
@@ -104,32 +100,49 @@ class Upload:
                     if name not in self._files:
                         self.bucket.put(name, folder / name)
                         self._files.add(name)
-                self.bucket.put(patch_name(self.patches, self.id), self._unsent)
+                self.bucket.put(live.patch_name(self.patches, self.id), self._unsent)
                 self.patches, self._unsent, self._has_final_files = self.patches + 1, b"", False
         return True
 
-    def finish(self, folder: Path, unchanged: Callable[[str], bool]) -> bool:
-        """After the last `send`, upload the ordinary files and remove the patches. Returns false as `send` does.
+    def finish(self, folder: Path, is_ours: Callable[[], bool], unchanged: Callable[[str], bool]) -> bool:
+        """In place of the last `send`: upload the ordinary files too, and remove `.live/`. Returns what `send` does.
 
         `unchanged` says whether a file is as it was downloaded, and so can be skipped.
         """
+        bucket = self.bucket
+        edits = live.edits_among(bucket.entries(live.LIVE_DIR)) if is_ours() else []
+        for name in edits:
+            Edit.from_bytes(bucket.read(name)).apply(folder)
+        if not self.send(folder, is_ours):
+            return False
         if not self._has_final_files:
             names = journal.own_files(folder)
-            # `run.json` goes last, so that it says "finished" only of files that are all there.
+            if bucket.writer() != self.id:
+                return False
+            bucket.remove(bucket.own_files().keys() - names)
+            # `run.json` goes last, because it tells readers that the other files are final.
             for name in sorted(names, key=lambda name: name.endswith(fmt.MANIFEST_FILE)):
                 if not journal.is_media(name) and not (name in self._files and unchanged(name)):
-                    if self.bucket.writer() != self.id:
+                    if bucket.writer() != self.id:
                         return False
-                    self.bucket.put(name, folder / name)
-            self.bucket.remove(self.bucket.own_files().keys() - names)
+                    (bucket.put_again if name in self._files else bucket.put)(name, folder / name)
             self._has_final_files = True
-        if self.bucket.writer() == self.id:
-            self.bucket.remove_patches()
-            self.bucket.remove([WRITER_FILE])
-            if not self.bucket.is_object_store:
-                with contextlib.suppress(OSError):
-                    self.bucket.fs.rmdir(self.bucket.path(LIVE_DIR))
+        for _ in range(2):
+            # The run is whole by now, also for a user who may not delete.
+            with contextlib.suppress(Exception):
+                self._remove_live_files(edits)
+                break
         return True
+
+    def _remove_live_files(self, edits: Sequence[str]) -> None:
+        bucket = self.bucket
+        if bucket.writer() == self.id:
+            bucket.remove_patches(self._generation)
+            claims = live.claims_among(bucket.entries(live.CLAIMS_DIR))
+            earlier = [name for name in claims if live.generation_of(name) < self._generation]
+            bucket.remove([*edits, *earlier, live.FORMAT_2_CLAIM])
+            bucket.remove([live.claim_name(self.id)])
+            bucket.remove_empty_folders()
 
 
 class BucketWriter(RunWriter):
@@ -169,39 +182,75 @@ class BucketWriter(RunWriter):
         self._bucket.check_reachable()
         with self._bucket.explaining("read"):
             if not self._setup.resume:
-                if not self._setup.overwrite and self._bucket.holds_run():
-                    raise RunExistsError(
-                        f"{self._bucket} already holds a run. Pass resume=True to continue it, overwrite=True to "
-                        "replace it, or another dir or name."
-                    )
-                return [Progress()]
+                self._check_is_free()
+                return self._setup.at(self._found.folder).inspect()
             self._found.refresh()
-            folder = self._dir if self._is_local_copy_ahead(self._bucket.writer()) else self._found.folder
+            is_ahead = self._is_local_copy_ahead(self._bucket.writer())
+        self._check_is_whole(is_ahead)
         try:
-            return self._setup.at(folder).inspect()
+            return self._setup.at(self._dir if is_ahead else self._found.folder).inspect()
         except JaxLogValueError as error:
             raise JaxLogValueError(str(error).replace(str(self._found.folder), str(self._bucket))) from None
 
+    def _check_is_free(self) -> None:
+        if not self._setup.overwrite and self._bucket.holds_run():
+            raise RunExistsError(
+                f"{self._bucket} already holds a run. Pass resume=True to continue it, overwrite=True to "
+                "replace it, or another dir or name."
+            )
+
+    def _check_is_whole(self, is_ahead: bool) -> None:
+        if self._found.damage and not is_ahead:
+            raise JaxLogValueError(
+                f"The run at {self._bucket} cannot be resumed without losing rows, because {self._found.damage}. "
+                "Restore that, or resume on the machine that wrote it last, or go on from the rows that can be read "
+                "with fork_from and another dir."
+            )
+
     def _is_local_copy_ahead(self, writer: str | None) -> bool:
-        """Whether the URL's last writer wrote this local copy, which then has all the rows, and perhaps more."""
-        pending = self._dir / _PENDING_FILE
-        is_copy = bool(fmt.run_folders(self._dir))
-        return is_copy and pending.exists() and pending.read_text() == writer
+        """Whether the URL's last writer wrote the local copy, and that has all the URL's rows and perhaps more."""
+        pending, found = self._dir / _PENDING_FILE, self._found.folder
+        if (
+            not fmt.run_folders(self._dir)
+            or not pending.exists()
+            or writer not in pending.read_text().split()
+        ):
+            return False
+        # A power cut can take from the local files what had been uploaded.
+        try:
+            return all(
+                _has_all_of(self._dir / each.relative_to(found), each) for each in fmt.run_folders(found)
+            )
+        except (OSError, ValueError):
+            return False
 
     def _prepare(self) -> None:
         """Take over the URL, and fill the local folder from it unless the local copy is ahead."""
-        bucket, found, pending = self._bucket, self._found, self._dir / _PENDING_FILE
+        bucket, found, setup, pending = self._bucket, self._found, self._setup, self._dir / _PENDING_FILE
         with bucket.explaining("write to"):
-            earlier = bucket.writer()
-            is_ahead = self._setup.resume and self._is_local_copy_ahead(earlier)
-            self._upload = Upload(bucket, earlier)
-            self._upload.claim()
-            if is_ahead:
-                fmt.write_whole(pending, self._upload.id.encode())
-            if self._setup.overwrite:
-                bucket.remove_patches()
-                bucket.remove(bucket.own_files())
+            generation, earlier = bucket.next_generation(), bucket.writer()
+            if earlier is not None and not setup.resume and not setup.overwrite:
+                patience = time.monotonic() + _FIRST_PATCH_SECONDS
+                while time.monotonic() < patience:
+                    self._check_is_free()
+                    time.sleep(0.2)
+            # Claims go when a run ends, but a copy of the folder may keep earlier patches. So the count goes on.
+            manifests = (fmt.read_manifest(each, lambda _: None) for each in fmt.run_folders(found.folder))
+            self._upload = Upload(bucket, max([generation, *(len(each.resumes) + 1 for each in manifests)]))
+            if pending.exists() and earlier in pending.read_text().split():
+                fmt.write_whole(pending, f"{earlier} {self._upload.id}".encode())
+            if not self._upload.claim():
+                raise RunExistsError(
+                    f"Another tracker has just begun to write to {bucket}. Close it, or choose another dir or name."
+                )
+            if setup.overwrite:
+                bucket.remove_patches(generation)
+                bucket.remove([*bucket.own_files(), *live.edits_among(bucket.entries(live.LIVE_DIR))])
+            elif not setup.resume:
+                self._check_is_free()
             found.refresh()
+            is_ahead = setup.resume and self._is_local_copy_ahead(earlier)
+            self._check_is_whole(is_ahead)
             self._upload.go_on_from(found)
         if not is_ahead:
             self._clear_local_copy(keep=pending.exists())
@@ -209,11 +258,11 @@ class BucketWriter(RunWriter):
             copy_files(names, found.folder, self._dir, shutil.move)
             self._restored = {} if found.patches else {name: self._version(name) for name in names}
             fmt.write_whole(pending, self._upload.id.encode())
-        self._found = Download(bucket)  # Dropping the old download deletes its temporary copy.
 
     def _clear_local_copy(self, keep: bool) -> None:
         """Remove the run's local files. With `keep`, move them aside, as they may hold rows never uploaded."""
         (self._dir / _PENDING_FILE).unlink(missing_ok=True)
+        remove_unfinished_fork(self._dir)
         folders = {self._dir, *fmt.run_folders(self._dir)}
         new_cells = [str(folder.relative_to(self._dir) / fmt.NEW_CELLS_FILE) for folder in folders]
         names = [*journal.own_files(self._dir), *new_cells]
@@ -230,7 +279,15 @@ class BucketWriter(RunWriter):
         return found.st_mtime_ns, found.st_size
 
     def open(self) -> None:
-        super().open()
+        try:
+            super().open()
+        except BaseException:
+            self._upload.withdraw()
+            raise
+        finally:
+            self._found = Download(self._bucket)  # Dropping the old download deletes its temporary copy.
+        with contextlib.suppress(Exception):  # A writer of format 2 watches only this.
+            self._bucket.remove([live.FORMAT_2_CLAIM])
         self._request_upload()
         # In an exit hook no thread can start, and `finishing` then does its work.
         self._thread = threading.Thread(target=self._keep_uploading, name="jaxlog-upload", daemon=True)
@@ -306,6 +363,7 @@ class BucketWriter(RunWriter):
             self._send(is_last)
         except Exception as error:  # Each client has errors of its own.
             self._upload_error = describe_error(error)
+            self._upload.bucket.disconnect()
             if not is_last:
                 self._warn_of_outage()
         else:
@@ -326,10 +384,10 @@ class BucketWriter(RunWriter):
         # A preempted run stays as patches. Uploading the whole files at every preemption would cost time quadratic in
         # the length of the run.
         stays_live = is_last and self._upload.has_ordinary_files and self._is_preempted()
-        while not self._upload.send(folder, is_ours) or (
-            is_last
-            and not stays_live
-            and not self._upload.finish(folder, lambda name: self._restored.get(name) == self._version(name))
+        while not (
+            self._upload.finish(folder, is_ours, lambda name: self._restored.get(name) == self._version(name))
+            if is_last and not stays_live
+            else self._upload.send(folder, is_ours)
         ):
             bucket = self._upload.bucket
             if bucket.writer() is None and not bucket.holds_run():
@@ -353,6 +411,19 @@ class BucketWriter(RunWriter):
                 f"Cannot upload to {self._upload.bucket} ({self._upload_error}). Training goes on, the rows are in "
                 f"{self._dir}, and the upload will catch up."
             )
+
+
+def _has_all_of(local: Path, uploaded: Path) -> bool:
+    """Whether a run folder has everything that is in an earlier upload of it."""
+    if fmt.is_manifest_lost(local):
+        return False
+    if len(fmt.read_manifest(local).resumes) > len(fmt.read_manifest(uploaded, lambda _: None).resumes):
+        return True  # It was checked at a later start, which may have rewound it.
+    times = step_times(local)
+    others = set(journal.own_files(uploaded)) - {fmt.METRICS_FILE, fmt.MANIFEST_FILE}
+    return all(times.get(step, -math.inf) >= when for step, when in step_times(uploaded).items()) and all(
+        (local / name).stat().st_size >= (uploaded / name).stat().st_size for name in others
+    )
 
 
 class _InlineExecutor(ThreadPoolExecutor):

@@ -25,7 +25,8 @@ from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.config import Config, merge_config
 from jaxlog_tracking.runs.folder import DisplacedError, RunFolder
 from jaxlog_tracking.runs.lock import FolderLock, live_writer_error
-from jaxlog_tracking.runs.resume import FolderSetup, Progress
+from jaxlog_tracking.runs.resume import FolderSetup
+from jaxlog_tracking.runs.rewind import Progress
 from jaxlog_tracking.runs.summary import write_summary
 
 # The most memory that unsaved rows may take while the disk fails.
@@ -33,7 +34,9 @@ BACKLOG_BYTES = 128 * 2**20
 # How many bytes each folder may rewrite for new keys at its start. It earns more by appending rows.
 _REWRITE_ALLOWANCE = 2**21
 
-_RETRY_SECONDS = 1.0
+# The pause after a save that failed or was slow. On a mounted bucket each append makes a new object, and the bucket
+# takes about one a second.
+_PAUSE_SECONDS = 1.0
 # Once two saves in a row have taken this long, saving moves to a thread of its own.
 _SLOW_SECONDS = 0.01
 # Merging the lines of each step gets at least this long, even if `close_timeout` has run out.
@@ -149,7 +152,7 @@ class RunWriter:
 
     def flush(self, timeout: float | None = None) -> None:
         """Save every row, or raise. `timeout` is for a subclass that also waits for an upload."""
-        self._raise_if_lost(self.save())
+        self._raise_if_lost(self._save_or_warn())
 
     @property
     def url(self) -> str | None:
@@ -166,9 +169,7 @@ class RunWriter:
             # If the disk works but cannot keep up, the caller saves too. That slows it down, and loses no row.
             if self._is_failing or not any(folder.is_half_full for folder in self.folders):
                 return
-        began = time.perf_counter()
         worked = self._save_or_warn(folders)
-        self._slow_saves = self._slow_saves + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
         if self._save_thread is None and (not worked or self._slow_saves > 1):
             self._save_thread = threading.Thread(target=self._keep_saving, name="jaxlog-save", daemon=True)
             # In an exit hook no thread can start, and `finishing` saves anyway.
@@ -176,7 +177,9 @@ class RunWriter:
                 self._save_thread.start()
 
     def _save_or_warn(self, folders: Sequence[RunFolder] = ()) -> bool:
+        began = time.perf_counter()
         worked = self.save(folders)
+        self._slow_saves = self._slow_saves + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
         if not worked and not self._is_failing:
             self._notify(
                 f"Cannot write to {self._dir} ({self._error}). Training goes on, and up to "
@@ -298,11 +301,11 @@ class RunWriter:
                     write_summary(folder.path)
 
     def _keep_saving(self) -> None:
-        """The background thread. It saves on request, or once a second while saving fails."""
+        """The background thread. It saves on request, but only once a second while saving fails or is slow."""
         while not self._finishing.is_set():
-            if self._is_failing:
-                self._finishing.wait(_RETRY_SECONDS)
-            else:
+            if self._is_failing or self._slow_saves > 1:
+                self._finishing.wait(_PAUSE_SECONDS)
+            if not self._is_failing:
                 self._save_wanted.wait()
             self._save_wanted.clear()
             if not self._finishing.is_set():

@@ -21,6 +21,7 @@ from jaxlog_tracking.runs.upload import BucketWriter
 from jaxlog_tracking.runs.writer import RunWriter
 from jaxlog_tracking.tracing.hooks import has_backend_started
 from jaxlog_tracking.tracker.options import Options
+from jaxlog_tracking.tracker.totals import RunningTotals
 
 
 class Destinations:
@@ -28,6 +29,7 @@ class Destinations:
 
     Attributes:
         are_wanted: False for the backend `"none"`.
+        totals: The sums since the run began, which go on from those in the folder.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Destinations:
                 f"JAXLOG_BACKEND=csv keeps this run offline, so it goes to {folder.dir} and not to "
                 f"{folder.skipped_url}."
             )
+        self.totals = RunningTotals(self.writer, folder.start_step is not None, notify)
         self._delivery: LiveDelivery | None = None
         self._has_news = self._has_noted_devices = False
         self._failed: bool | None = None  # `None` until the first attempt to finish
@@ -66,6 +69,7 @@ class Destinations:
         writer, options = self.writer, self._options
         self.check()
         writer.open()
+        self.totals.read_notes()
         self._note_devices()
         incidents = [each for folder in writer.folders for each in read_incidents(folder.path)]
         if self._backends:
@@ -117,6 +121,7 @@ class Destinations:
 
     def flush(self, timeout: float | None) -> None:
         self._wake_mirrors(flush=True)
+        self.totals.note_flush()
         self.writer.flush(timeout)
 
     def finish(self, failed: bool, seconds: float) -> None:
@@ -138,7 +143,7 @@ class Destinations:
         """For each replica of a resumed run, the total that each of these keys had reached."""
         writer = self.writer
         stored = [
-            latest_values(folder.path, keys, lines)
+            {key: total for key, (_, total) in latest_values(folder.path, keys, lines).items()}
             for folder, (_, lines) in zip(writer.folders, writer.resumed_ends, strict=False)
         ]
         if any(stored) and (count := min(count for count, _ in writer.resumed_ends)) < writer.start_count:

@@ -86,7 +86,7 @@ def test_a_rich_folder_resumes_with_its_totals_and_config(start, incidents):
 
 def test_a_killed_run_on_a_bucket_opens_and_resumes():
     url = Path("killed").absolute().as_uri()
-    assert list(table("killed")) == [200]  # The later rows are only in the patches.
+    assert list(table("killed")) == [200, 400, 600]  # The later rows are only in the patches.
     assert (table(url), read_run(url).status) == (KILLED, "running")
     with JaxLogTracker(dir=url, config={"lr": 0.1}, **OPTIONS) as tracker:
         log_steps(tracker, [7, 8])

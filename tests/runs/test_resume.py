@@ -64,10 +64,8 @@ def test_rewinding_takes_a_late_value_out_of_a_merged_row():
     assert cells() == [["step", "loss"], ["10", "1"]]
 
 
-@pytest.mark.parametrize(
-    ("status", "expected"), [("running", [["2", "0.25"]]), ("finished", [["2", "0.12"], ["3", "0.25"]])]
-)
-def test_last_line_without_a_break_is_torn_unless_the_run_finished(status, expected):
+@pytest.mark.parametrize("status", ["running", "finished"])
+def test_last_line_without_a_break_moves_to_a_backup_with_a_warning_unless_a_kill_tore_it(status, recwarn):
     with new_tracker() as tracker:
         step(tracker, x=0.5)
     manifest = Path("run/run.json")
@@ -76,7 +74,9 @@ def test_last_line_without_a_break_is_torn_unless_the_run_finished(status, expec
         file.write("2,1.0,0.12")
     with new_tracker(resume=True) as tracker:
         step(tracker, x=0.25)
-    assert cells() == [["step", "x"], ["1", "0.5"], *expected]
+    assert cells() == [["step", "x"], ["1", "0.5"], ["2", "0.25"]]
+    assert Path("run/backup/damaged-1-metrics.csv.txt").read_text() == "2,1.0,0.12"
+    assert ["damaged-1" in str(each.message) for each in recwarn] == [True] * (status == "finished")
 
 
 @pytest.mark.guarantee
@@ -117,7 +117,7 @@ def test_second_writer_in_this_process_is_refused_even_before_the_first_opens():
     first = new_tracker()
     for next_stage in (first.flush, first.close):
         with pytest.raises(FileExistsError, match="Another tracker"):
-            new_tracker(overwrite=True)
+            new_tracker(resume=True)
         next_stage()
     with new_tracker(overwrite=True) as tracker:
         assert tracker.step == 0
@@ -140,7 +140,7 @@ def test_live_writer_is_refused_and_a_dead_ones_forked_child_is_no_obstacle():
     os.symlink("run", "link")
     with subprocess.Popen(python(source), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
         assert writer.stdout.readline() == b"forked\n"
-        for begin in (lambda: new_tracker(overwrite=True), made_earlier.flush):
+        for begin in (lambda: new_tracker(resume=True), made_earlier.flush):
             with pytest.raises(FileExistsError, match="Another tracker"):
                 begin()
         os.kill(writer.pid, signal.SIGKILL)
