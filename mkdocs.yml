@@ -22,6 +22,7 @@ nav:
       - guides/ci.md
   - Reference:
       - reference/api.md
+      - reference/docstrings.md
       - reference/sharp-edges.md
       - reference/performance.md
       - Logging:
