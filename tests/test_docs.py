@@ -32,7 +32,9 @@ def test_samples_run(page, monkeypatch):
 
 
 def test_every_public_name_imports_and_is_in_the_reference():
-    overview, reference = ((ROOT / f"docs/reference/{page}.md").read_text("utf-8") for page in ("api", "docstrings"))
+    overview, reference = (
+        (ROOT / f"docs/reference/{page}.md").read_text("utf-8") for page in ("api", "docstrings")
+    )
     for package in (jaxlog_tracking, jaxlog_tracking.stateful):
         for name in package.__all__:
             assert getattr(package, name).__doc__

@@ -21,7 +21,6 @@ from jaxlog_tracking.buffers.pack import KeyGroup, Layout, Section, WriteLayout
 from jaxlog_tracking.buffers.select import as_float
 from jaxlog_tracking.buffers.tape import Call, Tape
 from jaxlog_tracking.reducers.base import Fields, Partial, Reducer, collapse, measure_on_host, merge
-from jaxlog_tracking.reducers.merging import Merge
 from jaxlog_tracking.reducers.moments import Mean
 from jaxlog_tracking.reducers.numerics import Array, from_words
 from jaxlog_tracking.reducers.quantiles import EXACT_STEPS, Quantile
@@ -308,7 +307,7 @@ class Totals:
     def _fold_or_split(self, group: KeyGroup, calls: FetchedCalls) -> None:
         """If the keys cannot be folded together, each is folded alone, so that a bad value costs only its key."""
         try:
-            if isinstance(group.reducer, Merge):
+            if group.reducer.ordered:
                 self._set_aside(group, calls)
             else:
                 self._add_group((group.reducer, group.keys), self._fold(group, calls))
@@ -329,7 +328,7 @@ class Totals:
         """Merge the states that were set aside. Call it when all calls up to the latest have been added."""
         if not self._unordered:
             return
-        names = {*self._unordered, *(name for name in self._groups if isinstance(name[0], Merge))}
+        names = {*self._unordered, *(name for name in self._groups if name[0].ordered)}
         if len({key for _, keys in names for key in keys}) < sum(len(keys) for _, keys in names):
             self._split_up(names)
         unordered, self._unordered = self._unordered, defaultdict(list)

@@ -12,7 +12,7 @@ from jaxlog_tracking.buffers import select
 from jaxlog_tracking.buffers.pack import Layout
 from jaxlog_tracking.buffers.select import Selection
 from jaxlog_tracking.errors import Once
-from jaxlog_tracking.rows import SPEED_KEY, Value
+from jaxlog_tracking.rows import COUNT_KEY, SPEED_KEY, Value
 from jaxlog_tracking.tree.keys import column_key, join
 
 # For each replica, its values by key.
@@ -87,7 +87,9 @@ class RowKeys:
             self._step, self._rows_of_step = step, {}
         for other, earlier in self._rows_of_step.items():
             for old, new in zip(earlier, values, strict=True) if other != prefix else ():
-                for key in sorted(key for key in old.keys() & new.keys() if old[key] != new[key]):
+                for key in sorted(
+                    key for key in (old.keys() & new.keys()) - {COUNT_KEY} if old[key] != new[key]
+                ):
                     self._once(
                         f"{key!r} is logged in the phase {max(other, prefix, key=len)[:-1]!r} and also outside it, and "
                         "at a step that has both, the later replaces the earlier. Rename one of them."
