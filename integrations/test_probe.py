@@ -526,3 +526,55 @@ def test_an_nnx_module_at_two_paths_is_one_module_and_no_twin_outlives_the_trace
     assert keys(forward, X) == {"act/layers/0/rms", "act/rms"}
     gc.collect()
     assert not twins._TIES
+
+
+def coded(library):
+    """A function that probes a model whose child `coder` is used only through `encode`, with these options."""
+    if library == "linen":
+
+        class Coder(nn.Module):
+            def encode(self, x):
+                return 2 * x
+
+        class Model(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                return Coder(name="coder").encode(x) + 1
+
+        return lambda **options: probe(Model(), "mean", **options).apply({}, jnp.ones(2))
+
+    class Coder(eqx.Module if library == "equinox" else nnx.Module):
+        def encode(self, x):
+            return 2 * x
+
+    class Model(eqx.Module if library == "equinox" else nnx.Module):
+        coder: Coder
+
+        def __init__(self):
+            self.coder = Coder()
+
+        def __call__(self, x):
+            return self.coder.encode(x) + 1
+
+    return lambda **options: probe(Model(), "mean", **options)(jnp.ones(2))
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_module_that_is_used_only_through_another_method_is_told_of_and_can_be_named(library):
+    forward = coded(library)
+    with pytest.warns(JaxLogWarning, match=r"'coder/encode'.*modules=\('\*', '\*/encode'\)"):
+        assert keys(forward) == {"act/mean"}
+    assert run(lambda: forward(modules=("*", "*/encode")))[1] == {"act/coder/encode/mean": 2, "act/mean": 3}
+
+
+@needs_nnx
+def test_a_tied_embedding_has_keys_and_its_second_use_can_be_named():
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.embed = nnx.Embed(3, 2, rngs=nnx.Rngs(0))
+
+        def __call__(self, tokens):
+            return self.embed.attend(self.embed(tokens))
+
+    assert keys(lambda: probe(Tied())(jnp.arange(2))) == {"act/embed/rms", "act/rms"}
+    assert keys(lambda: probe(Tied(), modules="embed/attend")(jnp.arange(2))) == {"act/embed/attend/rms"}

@@ -28,11 +28,10 @@ from jaxlog_tracking.reducers.base import Reducer
 from jaxlog_tracking.reducers.numerics import Array, in_device_memory
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.rows import as_globs, matches
+from jaxlog_tracking.tree.keys import MAX_KEYS as MAX_KEYS
 from jaxlog_tracking.tree.keys import ROOT_KEY, KeyClaims, column_key, join, split_axis
 from jaxlog_tracking.tree.log import PyTree, Reduce, reducers_in
 from jaxlog_tracking.tree.walk import Site, Survey, flatten, survey
-
-MAX_KEYS = 20_000
 
 Patterns: TypeAlias = str | Iterable[str] | None
 

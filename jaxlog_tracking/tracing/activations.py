@@ -22,7 +22,7 @@ import numpy as np
 
 from jaxlog_tracking.buffers.pack import stack_arrays
 from jaxlog_tracking.buffers.select import Marked
-from jaxlog_tracking.errors import JaxLogValueError, suggest, warn
+from jaxlog_tracking.errors import JaxLogValueError, listed, suggest, warn
 from jaxlog_tracking.reducers import REDUCERS, STATISTICS
 from jaxlog_tracking.reducers.base import Partial, Reducer, merge
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
@@ -80,6 +80,7 @@ def activation_values(records: Sequence[Recorded], wanted: Callable[[str], bool]
     """A marked value for each key that the records of `probe` give and that is `wanted`."""
     outputs = _outputs(records)
     _warn_of_idle_probes(records, outputs)
+    _warn_of_other_methods(records, outputs)
     modules = {output.path[:depth] for output in outputs for depth in range(len(output.path) + 1)}
     groups: dict[_StatKeys, list[_Output]] = defaultdict(list)
     for output in outputs:
@@ -207,6 +208,20 @@ def _warn_of_idle_probes(records: Iterable[Recorded], outputs: Iterable[_Output]
             if not any(matches(path, [glob]) for path in seen):
                 hint = suggest(glob, probe.passed_over | seen)
                 warn(f"{probe.site} saw no call of a module whose path matches {glob!r}.{hint}")
+
+
+def _warn_of_other_methods(records: Iterable[Recorded], outputs: Iterable[_Output]) -> None:
+    """Warn of the modules that have no keys because they were used only through other methods than `__call__`."""
+    called = {(output.activation.probe, output.path) for output in outputs}
+    for probe in dict.fromkeys(record.spec.activation.probe for record in records if record.spec.activation):
+        missed = [
+            join(*path, name) for path, name in probe.other_methods.items() if (probe, path) not in called
+        ]
+        if missed:
+            warn(
+                f"{probe.site} records what a module's __call__ returns, and so has no keys for the output of "
+                f"{listed(missed)}. To record a method too, name it: modules=('*', '*/{missed[0].rpartition('/')[2]}')."
+            )
 
 
 def _by_layer(record: Recorded, reducer: Reducer) -> Partial:

@@ -168,6 +168,8 @@ class ProbeCall:
     modules: tuple[str, ...] | None
     grads: bool
     passed_over: set[str] = field(default_factory=set, repr=False)  # the paths that `modules` left out
+    # For each module's path, a method other than `__call__` from which code outside the module got floats.
+    other_methods: dict[tuple[str, ...], str] = field(default_factory=dict, repr=False)
 
 
 class Stacked(NamedTuple):

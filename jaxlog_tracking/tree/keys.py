@@ -11,6 +11,9 @@ from jaxlog_tracking.rows import COUNT_KEY, SPEED_KEY
 from jaxlog_tracking.tree.log import Reduce
 
 ROOT_KEY = "value"
+MAX_KEYS = 20_000
+# A split may be longer than `MAX_KEYS` where `include` can still pick a few of its keys.
+_LONGEST_SPLIT = 500_000
 _RESERVED = frozenset({"step", "wall_time", COUNT_KEY, SPEED_KEY})
 
 
@@ -67,10 +70,16 @@ def storable(key: str) -> str:
 
 
 def split_axis(key: str, split: int, shape: tuple[int, ...]) -> int:
+    """The axis, counted from the front. Raises if there is none, or if it would give too many keys."""
     if not -len(shape) <= split < len(shape):
         raise JaxLogValueError(
             f"{key!r} has split={split}, but a value of shape {shape} has no such axis. "
             "Name one of its axes, or leave split out."
+        )
+    if shape[split] > _LONGEST_SPLIT:
+        raise JaxLogValueError(
+            f"{key!r} has split={split}, which would give {shape[split]:,} keys, and the limit is {MAX_KEYS:,}. "
+            "Name a shorter axis, or use 'histogram' in place of a split."
         )
     return split % len(shape)
 

@@ -110,7 +110,22 @@ def run_method(
     call = MethodCall(outline, path, stacked, followed, is_nested or name == "__call__")
     with _running(call):
         result = method()
-    return _marked_output(call, cls, result) if call.has_output and not is_nested else result
+    if call.has_output:
+        return result if is_nested else _marked_output(call, cls, result)
+    # The result of a method that its own module calls is a step on the way to another.
+    return result if outer is not None and outer.path == path else _other_output(call, cls, name, result)
+
+
+def _other_output(call: MethodCall, cls: type, name: str, output: PyTree) -> PyTree:
+    """The result of another method than `__call__`. It is marked only if a glob in `modules` ends with its name."""
+    probe = call.outline.probe
+    if any(glob.rpartition("/")[2] == name for glob in probe.modules or ()):
+        return _marked_output(replace(call, path=(*call.path, name)), cls, output)
+    # The caller of the whole model has its result in hand, and the first state of an RNN is no output.
+    is_missed = len(call.path) > call.outline.root and name != "initialize_carry"
+    if is_missed and _may_be_chosen(call) and visited(_map_floats, output):
+        probe.other_methods.setdefault(call.path, name)
+    return output
 
 
 @contextlib.contextmanager

@@ -112,7 +112,8 @@ def watch_optimizer(
     Args:
         tx: The transformation.
         stats: As for `watch`.
-        every: With k, only updates k, 2k, ... are measured and logged.
+        every: With k, only updates k, 2k, ... are logged. A CPU or a TPU skips the work for the others. A GPU
+            does it and discards the result, as a branch would make it wait for the host in every step.
         split: For globs on the arrays' keys, the axis on which layers are stacked, as in `{"blocks/*": 0}`.
             Each index gets keys of its own.
         stateless: Whether the values go through `record`, so that the state is exactly that of `tx`. They
@@ -301,7 +302,14 @@ def _logs_if_due(watched: Watched, update: _Update, due: jax.Array | None) -> Op
             return _logs(watched, update)
         # Under `shard_map`, `zeros_like` makes both branches vary over the same axes.
         empty = jax.tree.map(jnp.zeros_like, _logs.eval_shape(watched, update))
-        return jax.lax.cond(due, lambda: _logs(watched, update), lambda: empty)
+
+        def skipping() -> Any:
+            return jax.lax.cond(due, lambda: _logs(watched, update), lambda: empty)
+
+        def discarding() -> Any:
+            return jax.tree.map(functools.partial(jnp.where, due), _logs(watched, update), empty)
+
+        return jax.lax.platform_dependent(cuda=discarding, rocm=discarding, default=skipping)
 
     logs: OptimizerLogs = with_automatic_sharding(choose, update, due)
     return logs

@@ -52,7 +52,8 @@ def probe(
         model: A module of Equinox, Flax Linen or Flax NNX, one of its methods, or a function that applies Linen
             modules, such as a train state's `apply_fn`.
         stats: As for `watch`. Each is of all that the module returns in one step.
-        modules: Globs for the paths to record, such as `"blocks/*/mlp"`. By default, all.
+        modules: Globs for the paths to record, such as `"blocks/*/mlp"`. By default, all. One that ends with the
+            name of another method than `__call__`, such as `"*/attend"`, records that method's result.
         grads: Whether to record gradients, which must be taken inside the collector.
 
     Examples:

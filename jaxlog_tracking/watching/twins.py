@@ -142,13 +142,14 @@ def _empty_twin(module: object, place: _Place) -> Any:
 
 @functools.cache
 def _methods(cls: type) -> tuple[str, ...]:
-    """`__call__`, and the user's own methods, which may run layers too."""
+    """`__call__`, and the other methods that may run layers: the user's own, and such as NNX's `Embed.attend`."""
     if issubclass(cls, eqx.nn.Shared):  # Calling it gives a part of the model.
         return ()
     own = (
         base
         for base in cls.__mro__
         if not base.__module__.startswith(("equinox.", "flax.", "jaxlog_tracking."))
+        or base.__module__.startswith("flax.nnx.nn.linear")
     )
     fields = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     names = {name for base in own for name in vars(base) if not name.startswith("__")} - fields

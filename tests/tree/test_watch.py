@@ -2,10 +2,23 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxlog_tracking import JaxLogError, JaxLogTracker, JaxLogWarning, Log, named_logs, register_value, watch
+from jaxlog_tracking import (
+    Histogram,
+    JaxLogError,
+    JaxLogTracker,
+    JaxLogWarning,
+    Log,
+    collect,
+    named_logs,
+    record,
+    register_value,
+    watch,
+    watch_optimizer,
+)
 from jaxlog_tracking.reducers import moments
 
 REFERENCE = {
@@ -208,3 +221,22 @@ def test_bad_arguments(options, message):
 def test_two_arrays_with_one_key():
     with pytest.raises(JaxLogError, match="both give the key 'a/b'"):
         watch({"a/b": jnp.ones(2), "a": {"b": jnp.ones(2)}})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: watch(x, "histogram", split=0),
+        lambda x: watch_optimizer(optax.sgd(1), split={"*": 0}).init({"w": x}),
+        lambda x: named_logs(Log(x, split=0)),
+        collect(lambda x: record("x", x, "median", split=0)),
+    ],
+)
+def test_an_absurd_split_is_refused_before_it_takes_memory(call):
+    with pytest.raises(JaxLogError, match="1,000,000,000 keys"):
+        jax.eval_shape(call, jax.ShapeDtypeStruct((10**9,), np.float32))
+
+
+def test_an_absurd_number_of_bins_is_refused():
+    with pytest.raises(JaxLogError, match="at most 1,000,000"):
+        Histogram.from_values([0, 1], bins=10**12)
