@@ -74,8 +74,9 @@ class NonFiniteError(JaxLogError, FloatingPointError):
 
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence with a leading space that offers the nearest choice, or nothing if none is near."""
-    nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    by_lower = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(word).lower(), by_lower, n=1, cutoff=0.5)
+    return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
 
 
 def listed(names: Iterable[object], most: int = 5, show: Callable[[Any], str] = repr) -> str:

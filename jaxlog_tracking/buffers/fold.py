@@ -434,8 +434,9 @@ class Totals:
         groups = [(reducer, keys) for reducer, keys in self._groups if not known.issuperset(keys)]
         return {key: reducer for reducer, keys in groups for key in keys if key not in known}
 
-    def cumulative_keys(self) -> set[str]:
-        return {key for reducer, keys in self._groups if reducer.cumulative for key in keys}
+    def cumulative_keys(self) -> dict[str, str]:
+        """The keys whose rows hold a total since the run began, each with the name of its reducer."""
+        return {key: reducer.name for reducer, keys in self._groups if reducer.cumulative for key in keys}
 
     def finish(self, seconds: float) -> list[Finished]:
         """Each replica's values. Rates are divided by `seconds`."""

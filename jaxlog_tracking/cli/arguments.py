@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from jaxlog_tracking.cli import compare, diagnose, ls, plot, report, show, sync
+from jaxlog_tracking.cli import compare, diagnose, edit, ls, plot, report, show, sync
 from jaxlog_tracking.cli.flags import add_step
 from jaxlog_tracking.errors import JaxLogValueError
 
-_COMMANDS = [module.COMMAND for module in (show, diagnose, ls, plot, report, compare, sync)]
+_COMMANDS = [module.COMMAND for module in (show, diagnose, ls, plot, report, compare, edit, sync)]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,6 +49,7 @@ def _make_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         own.set_defaults(command=command)
-        add_step(own)
+        if command is not edit.COMMAND:
+            add_step(own)
         command.add_arguments(own)
     return parser

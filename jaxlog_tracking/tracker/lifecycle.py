@@ -278,10 +278,10 @@ class Lifecycle:
         self._endings.take_signals_back()
         folder, writer = self.options.folder, self.destinations.writer
         if self.destinations.are_wanted:
-            if distributed and folder.resume and folder.start_step is None:
+            if distributed and (folder.resume or folder.fork) and folder.start_step is None:
                 raise JaxLogValueError(
-                    "With several processes, resume=True needs start_step: only process 0 reads the run "
-                    "folder, and all must count from the same step. Pass your checkpoint's step, or 0."
+                    "With several processes, resume=True needs start_step, and so does fork_from: only process 0 "
+                    "reads the run folder, and all must count from the same step. Pass your checkpoint's step, or 0."
                 )
             if not distributed or jax.process_index() == 0:
                 self.incidents.start_with(self.destinations.open(self._endings.close_at_exit))

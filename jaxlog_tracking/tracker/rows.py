@@ -7,7 +7,7 @@ the worker thread, in the order of the user's calls.
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -56,6 +56,7 @@ class Draft:
         seconds: How long the row's values took to come, by which rates are divided.
         ended: When the last of them was computed, by `time.perf_counter`.
         steps: For a window, the number of its steps. It is `None` for any other row.
+        is_mid_step: Whether a flush ended the window while a step was in progress.
         own_labels: Each replica's label, if the row was given one that is not the run's.
         timings: The keys of `timer` and of `monitor=True`.
         only: The replicas that get a row, if not all do.
@@ -69,6 +70,7 @@ class Draft:
     seconds: float
     ended: float
     steps: int | None = None
+    is_mid_step: bool = False
     own_labels: list[int] | None = None
     media: Mapping[str, Media] = field(default_factory=dict)
     timings: Mapping[str, float] = field(default_factory=dict)
@@ -92,7 +94,6 @@ class RowMaker:
         self.labels = Labels(options.step_key, once)
         self._options, self._destinations, self._alarm, self._once = options, destinations, alarm, once
         self.keys = RowKeys(once)
-        self._running = RunningTotals(destinations.stored_totals)
         self._described: dict[str, set[str]] = defaultdict(set)  # the keys that run.json has, by their prefix
         self._described_timings: set[str] = set()
         self._orders: set[tuple[str, tuple[str, ...]]] = set()
@@ -154,13 +155,21 @@ class RowMaker:
 
     def _carry_totals(self, draft: Draft, values: Values) -> None:
         """Replace the sum of each cumulative key by its total since the run began."""
-        names = {key: draft.selection.with_prefix(key) for key in draft.totals.cumulative_keys()}
-        self._running.look_up(names.values())
-        for replica, own in enumerate(values):
-            for key in names.keys() & own.keys():
-                amount, earlier = own[key], draft.counted.get((replica, key), 0)
-                own[key] = self._running.add(replica, names[key], amount - earlier)
-                draft.counted[replica, key] = amount
+        name, reducers = draft.selection.with_prefix, draft.totals.cumulative_keys()
+        amounts = [
+            {name(key): own[key] - draft.counted.get((at, key), 0) for key in reducers if key in own}
+            for at, own in enumerate(values)
+        ]
+        totals = self._destinations.totals.add(
+            amounts,
+            {name(key): reducer for key, reducer in reducers.items()},
+            draft.request.steps_so_far,
+            "single" if draft.steps is None else "mid-step" if draft.is_mid_step else "window",
+            values[0],
+        )
+        for at, own in enumerate(values):
+            for key in reducers.keys() & own.keys():
+                draft.counted[at, key], own[key] = own[key], totals[at][name(key)]
 
     def _derive(self, draft: Draft, values: Values) -> None:
         for own in filter(None, values):
@@ -268,27 +277,3 @@ class Labels:
             self._noted_count = count
         self._last_row = count, labels
         return labels, count == self._noted_count
-
-
-class RunningTotals:
-    """The sums since the run began, of the keys whose reducer is cumulative.
-
-    Args:
-        stored: Gives, for some keys, each replica's totals in the rows of a resumed run.
-    """
-
-    def __init__(self, stored: Callable[[Collection[str]], Sequence[Mapping[str, float]]]) -> None:
-        self._sums: dict[tuple[int, str], float] = {}  # by replica and key
-        self._stored = stored
-        self._looked_up: set[str] = set()
-
-    def look_up(self, keys: Collection[str]) -> None:
-        """Start the keys that are new where a resumed run had them."""
-        if new := set(keys) - self._looked_up:
-            self._looked_up |= new
-            for replica, stored in enumerate(self._stored(sorted(new))):
-                self._sums |= {(replica, key): total for key, total in stored.items()}
-
-    def add(self, replica: int, key: str, amount: float) -> float:
-        total = self._sums[replica, key] = self._sums.get((replica, key), 0) + amount
-        return total

@@ -109,11 +109,11 @@ class Windows:
             )
         elif last is not None and last.row_steps == row_steps:
             self._once(
-                f"Two windows ended on the label {row_steps[0]}, so the later row replaces the earlier. Pass a step= or "
-                "step_key that grows, or log that number as a key.",
+                f"Two windows ended on the label {row_steps[0]}, so the later row replaces the earlier. Pass a "
+                "step= or step_key that grows, or log that number as a key.",
                 topic=Windows,
             )
-        draft.steps = end.steps
+        draft.steps, draft.is_mid_step = end.steps, end.is_mid_step
         if any(end.readings):
             draft.timings = timings_of_window(*end.readings, end.steps, self.options.monitor)
         self._ended = _Ended(draft, end, row_steps)
