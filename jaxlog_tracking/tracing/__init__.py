@@ -8,6 +8,7 @@ function, and then evaluates the jaxpr once more, turning each marker into an ex
 - `primitives` defines the markers and records, and what `vmap` and `grad` do to them.
 - `interpreter` evaluates a jaxpr and gathers its records.
 - `rules` gets records out of nested jaxprs: calls, loops, branches and custom derivatives.
+- `iterations` shows a `tracker.write` each iteration of a loop.
 - `owners` gives each record its key, and `activations` does that for the records of `probe`.
 - `turns` puts the keys in the order in which they were computed.
 

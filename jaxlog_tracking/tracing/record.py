@@ -26,6 +26,7 @@ from jaxlog_tracking.tracing.activations import Finished, activation_values
 from jaxlog_tracking.tracing.hooks import stable_scans
 from jaxlog_tracking.tracing.in_place import run_on_copies
 from jaxlog_tracking.tracing.interpreter import run_collecting
+from jaxlog_tracking.tracing.iterations import IterationSpec, OnIteration
 from jaxlog_tracking.tracing.owners import describe_owner, keyed_values, without_recomputations
 from jaxlog_tracking.tracing.primitives import (
     Collector,
@@ -96,9 +97,13 @@ def record(
     return value
 
 
-def record_logs(tree: PyTree, site: str, part_of: WritePart | None = None) -> None:
+def record_logs(
+    tree: PyTree, site: str, part_of: WritePart | None = None, on_iteration: OnIteration | None = None
+) -> None:
     """Inside a collector: record the `Log` nodes of a tree under their own keys. `site` names the call in errors."""
     spec = current_collector().spec("", site, part_of=part_of)
+    if on_iteration is not None:
+        spec = IterationSpec(**vars(spec), on_iteration=on_iteration)
     tree, leaves, _ = flatten(tree)
     for each in _sites_in(tree):
         emit(_record_at(each, leaves, spec))
@@ -210,6 +215,11 @@ def collect_marked(
     """
     result, records = _records_of(fn, args, kwargs, collector)
     return result, _marked_values(records, args, kwargs, wanted, wanted_in_write)
+
+
+def marked_of_writes(records: Iterable[Recorded]) -> list[Marked]:
+    """A marked value for each key of the records of `tracker.write`, which have no owners to look up."""
+    return _marked_values(records, (), {})
 
 
 def _records_of(

@@ -60,6 +60,7 @@ from jaxlog_tracking.tracing.interpreter import (
     with_partials,
     with_records,
 )
+from jaxlog_tracking.tracing.iterations import after_iteration
 from jaxlog_tracking.tracing.owners import keeps_its_place
 from jaxlog_tracking.tracing.primitives import (
     Collector,
@@ -168,7 +169,7 @@ def _scan(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -
     def step(state: tuple[list[Any], list[Recorded]], xs: Sequence[jax.Array]) -> Any:
         carry, totals = state
         outputs, records = body(*operands[:consts], *carry, *xs)
-        totals = _merged(totals, [record for record in records if not is_per_layer(record)])
+        totals = _merged(totals, after_iteration([record for record in records if not is_per_layer(record)]))
         return (outputs[:carries], totals), (outputs[carries:], list(filter(is_per_layer, records)))
 
     totals = _empty_records([record for record in body.record_types if not is_per_layer(record)])
@@ -204,19 +205,26 @@ def _while(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) 
     def run_test(carry: Sequence[jax.Array]) -> Outcome:
         return test(*operands[:test_consts], *carry)
 
-    def records_of_test(carry: Sequence[jax.Array]) -> list[Recorded]:
+    def records_of_test(carry: Sequence[jax.Array], is_running: Any = None) -> list[Recorded]:
         """A loop's condition can return only a boolean, so it is run a second time to get its records."""
-        return run_test(carry)[1] if test.record_types else []
+        return after_iteration(run_test(carry)[1], is_running) if test.record_types else []
 
     def step(state: tuple[list[Any], list[Recorded]]) -> Any:
         carry, totals = state
-        carry, records = body(*operands[test_consts : carried.start], *carry)
-        return carry, _merged(totals, records + records_of_test(carry))
+        after, records = body(*operands[test_consts : carried.start], *carry)
+
+        def is_running() -> Any:
+            return run_test(carry)[0][0]
+
+        return after, _merged(
+            totals, after_iteration(records, is_running) + records_of_test(after, is_running)
+        )
 
     init = list(operands[carried.start :])
     # If shards may stop at different times, their totals differ, and the carry's type has to allow that.
     axes = varying_axes(test.jaxpr.out_avals[0])
-    totals = made_to_vary(_empty_records(body.record_types + test.record_types), axes)
+    of_body = _empty_records(body.record_types)
+    totals = made_to_vary(of_body + _empty_records(test.record_types), axes)
     carry, totals = jax.lax.while_loop(lambda state: run_test(state[0])[0][0], step, (init, totals))
 
     def from_body(at: int) -> int | None:
@@ -226,7 +234,7 @@ def _while(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) 
     def from_test(at: int) -> int | None:
         return at if at < test_consts else from_body(at - test_consts + body_consts)
 
-    in_body = len(body.record_types)
+    in_body = len(of_body)
     of_test = totals[in_body:] + made_to_vary(records_of_test(init), axes)
     return carry, [r.moved(from_body) for r in totals[:in_body]] + [r.moved(from_test) for r in of_test]
 
@@ -257,7 +265,12 @@ def _merged(totals: list[Recorded], records: list[Recorded]) -> list[Recorded]:
 
 def _empty_records(types: list[Recorded]) -> list[Recorded]:
     """Records that have counted nothing, to start a carry. They have the types that merging gives, as a carry must."""
-    merged, shapes = jax.make_jaxpr(lambda records: _merged(records, records), return_shape=True)(types)
+
+    def merged_twice(records: list[Recorded]) -> list[Recorded]:
+        records = after_iteration(records)
+        return _merged(records, records)
+
+    merged, shapes = jax.make_jaxpr(merged_twice, return_shape=True)(types)
     return _zeros(jax.tree.unflatten(jax.tree.structure(shapes), merged.out_avals))
 
 

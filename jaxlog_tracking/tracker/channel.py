@@ -125,6 +125,15 @@ mlir.register_lowering(_refuse_p, raise_error)
 batching.defvectorized(_refuse_p)
 
 
+def has_cpu_backend() -> bool:
+    """Host callbacks need it."""
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError:
+        return False
+    return True
+
+
 class Channel:
     """The callbacks by which one `call` in a compiled program talks to its tracker.
 
@@ -138,13 +147,11 @@ class Channel:
                 f"{call} is under shard_map or pmap, where each device would do it again. Put the shard_map inside "
                 "a step of tracker.scan, or use jax.jit with sharded arrays."
             )
-        try:
-            jax.local_devices(backend="cpu")
-        except RuntimeError:
+        if not has_cpu_backend():
             raise JaxLogRuntimeError(
                 f"{call} sends its values through host callbacks, which need JAX's CPU backend. Add it to the "
                 "platforms, as in JAX_PLATFORMS=cuda,cpu or JAX_PLATFORMS=tpu,cpu, or leave that variable unset."
-            ) from None
+            )
         self._call, self._address = call, address
         if address.lifecycle is not None:
             address.lifecycle.loops.may_be_running = not address.lifecycle.is_forked

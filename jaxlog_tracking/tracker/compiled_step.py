@@ -5,16 +5,18 @@ returns, and packs everything into the step's words.
 
 `write_in_compiled_code` has two ways. Inside such a step, it records its values, each with a `WritePart` that keeps
 it apart from the step's own. Their words are appended to the step's, with a *receipt* that tells the host whether
-the write ran, so no callback is needed. In any other compiled code, it sends its words in a host callback.
+the write ran, so no callback is needed, unless it has `step=` and is in a loop: see `repeated_writes`.
+In any other compiled code, it sends its words in a host callback.
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -39,14 +41,15 @@ from jaxlog_tracking.buffers.select import (
 from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.media import Media
 from jaxlog_tracking.reducers import REDUCERS
-from jaxlog_tracking.reducers.base import measure
+from jaxlog_tracking.reducers.base import Partial, collapse, measure
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.hooks import stable_scans
-from jaxlog_tracking.tracing.primitives import Collector, current_collector, is_collecting
-from jaxlog_tracking.tracing.record import collect_marked, record_logs
-from jaxlog_tracking.tracker.channel import Address, Channel, either_way
+from jaxlog_tracking.tracing.primitives import Collector, Recorded, current_collector, is_collecting
+from jaxlog_tracking.tracing.record import collect_marked, marked_of_writes, record_logs
+from jaxlog_tracking.tracker.channel import Address, Channel, either_way, has_cpu_backend
 from jaxlog_tracking.tracker.lifecycle import Lifecycle
+from jaxlog_tracking.tracker.repeated_writes import KeptRuns, LabelledLayout
 from jaxlog_tracking.tree.log import Log, PyTree
 from jaxlog_tracking.tree.walk import flatten, survey
 
@@ -197,43 +200,159 @@ def _record_write(address: Address, tree: PyTree, step: object, replica: int | N
     # Called only for its check, which refuses an array outside a `Log`.
     marked_values(bare, leaves, axes if replica is None else NO_REPLICAS)
     with_axes = functools.partial(with_replica_axes, replicas=axes, arrays_too=replica is not None)
-    write = Write(next(_write_numbers), replica, bool(bare))
+    write = _Write(next(_write_numbers), replica, bool(bare))
+    sender = (
+        None
+        if step is None
+        else _RunSender(address.settings.selection, address.settings.distributed, write.kept)
+    )
     for root in tree if type(tree) is tuple else (tree,):
-        record_logs(Log(with_axes(root), "last"), _WRITE, WritePart(write, "value"))
+        record_logs(Log(with_axes(root), "last"), _WRITE, WritePart(write, "value"), sender)
     # The weight of this record tells the host how often the write ran, which may be never under a `cond`.
-    number = with_axes(jnp.int32(address.number))
-    record_logs({"tracker": Log(number, "max")}, _WRITE, WritePart(write, "tracker"))
+    notes = {"tracker": Log(with_axes(jnp.int32(address.number)), "max")}
     if step is not None:
-        record_logs({"step": Log(with_axes(step), "max")}, _WRITE, WritePart(write, "label"))
+        record_logs({"step": Log(with_axes(step), "max")}, _WRITE, WritePart(write, "label"), sender)
+        notes["lowest label"] = Log(with_axes(step), "min")
+    record_logs(notes, _WRITE, WritePart(write, "tracker"), sender)
+
+
+class _Write(Write):
+    @functools.cached_property
+    def kept(self) -> KeptRuns:
+        return KeptRuns()
+
+
+@dataclass(frozen=True, eq=False)
+class _RunSender:
+    """For a write with `step=`: in a loop, sends each iteration's values to the host, and records their ticket."""
+
+    selection: Selection
+    is_distributed: bool
+    kept: KeptRuns
+
+    def __call__(self, records: Sequence[Recorded]) -> list[Recorded]:
+        # A callback would run on each shard, or reach only one of the processes.
+        if jax.sharding.get_abstract_mesh().manual_axes or self.is_distributed or not has_cpu_backend():
+            return []
+        # The step raises a record's problem, unless its key is excluded.
+        return with_automatic_sharding(self._send, [record for record in records if not record.spec.problem])
+
+    def _send(self, records: list[Recorded]) -> list[Recorded]:
+        axes = min(record.kept for record in records)
+        words, times, *labels = functools.reduce(
+            lambda fn, _: jax.vmap(fn), range(axes), functools.partial(self._pack, axes)
+        )(records)
+        if words.array is None:
+            return []
+
+        def send() -> Any:
+            keep, like = (
+                functools.partial(self.kept.keep, words.layout),
+                jax.ShapeDtypeStruct(times.shape, np.int32),
+            )
+            return jax.pure_callback(keep, like, words.array, times, *labels, vmap_method="broadcast_all")
+
+        ticket = jax.lax.cond(times.any(), send, lambda: jnp.zeros(times.shape, np.int32))
+        spec = next(
+            record.spec for record in records if record.spec.part_of and record.spec.part_of.role == "tracker"
+        )
+        return [
+            Recorded(
+                replace(spec, name=f"{reduce} ticket", reduce=reduce, on_iteration=None),  # type: ignore[call-arg]
+                partials={reduce: measure(ticket, REDUCERS[reduce], times > 0, tuple(range(axes)))},
+                kept=axes,
+            )
+            for reduce in ("min", "max")
+        ]
+
+    def _pack(self, axes: int, records: list[Recorded]) -> tuple[Words, jax.Array, jax.Array, jax.Array]:
+        """For one lane of the first `axes` kept axes: the write's words, and the other arrays of a `Run`."""
+        own = [
+            replace(record.map(functools.partial(collapse, count=record.kept - axes)), kept=0).with_spec(
+                replicas=NO_REPLICAS
+            )
+            for record in records
+        ]
+        parts = _WriteParts(marked_of_writes(own))
+        words = pack(parts.values, parts.label, self.selection, fused=True)
+        return (
+            words,
+            parts.receipt(NO_REPLICAS)[0],
+            parts.extreme("step", "max", NO_REPLICAS),
+            parts.is_mixed(NO_REPLICAS),
+        )
+
+
+class _WriteParts:
+    """The marked values of one write, by their roles."""
+
+    def __init__(self, records: Sequence[Marked]) -> None:
+        self.values = [marked for marked in records if marked.part_of and marked.part_of.role == "value"]
+        others = [marked for marked in records if marked.part_of and marked.part_of.role != "value"]
+        self.label = next((marked for marked in others if marked.key == "step"), None)
+        self._notes = {marked.key: marked.value for marked in others}
+
+    def own_words(self, replicas: Replicas) -> tuple[jax.Array | None, jax.Array]:
+        """The preface, if the write has a label, and the receipt."""
+
+        def compute(notes: dict[str, Any]) -> tuple[jax.Array | None, jax.Array]:
+            parts = copy.copy(self)
+            parts._notes = notes
+            return parts.preface(replicas) if self.label else None, parts.receipt(replicas)
+
+        return with_automatic_sharding(compute, self._notes)
+
+    def _partial(self, name: str, reduce: str, replicas: Replicas) -> Partial:
+        recorded = self._notes[name]
+        if isinstance(recorded, dict):
+            return cast(Partial, recorded[reduce])
+        return measure(recorded, REDUCERS[reduce], keep=tuple(range(len(replicas))))
+
+    def extreme(self, name: str, reduce: str, replicas: Replicas) -> jax.Array:
+        """The `"min"` or `"max"` of a note for each replica, or 0 where the write did not run."""
+        if name not in self._notes:
+            return jnp.zeros(replicas, np.int32)
+        partial = self._partial(name, reduce, replicas)
+        return jnp.where(partial.counted, partial.fields[reduce], 0)
+
+    def is_mixed(self, replicas: Replicas) -> jax.Array:
+        return self.extreme("lowest label", "min", replicas) != self.extreme("step", "max", replicas)
+
+    def receipt(self, replicas: Replicas) -> jax.Array:
+        """Two words: how often the write ran in the step, and the number of its tracker."""
+        times = self._partial("tracker", "max", replicas).weight
+        return _as_words([times, self.extreme("tracker", "max", replicas)], replicas)
+
+    def preface(self, replicas: Replicas) -> jax.Array:
+        """The three words that a `LabelledLayout` describes."""
+        tickets = [self.extreme(f"{reduce} ticket", reduce, replicas) for reduce in ("min", "max")]
+        return _as_words([*tickets, self.is_mixed(replicas)], replicas)
+
+
+def _as_words(numbers: Sequence[Any], replicas: Replicas) -> jax.Array:
+    words = jnp.stack([number.astype(np.uint32) for number in numbers], -1)
+    return words.reshape((-1, len(numbers)) if replicas else len(numbers))
 
 
 def _with_writes(words: Words, records: Sequence[Marked], selection: Selection, replicas: Replicas) -> Words:
     """The step's words, followed for each write by the words of its values and by its receipt."""
-    writes: dict[Write, dict[str, list[Marked]]] = defaultdict(lambda: defaultdict(list))
+    writes: dict[Write, list[Marked]] = defaultdict(list)
     for marked in records:
         assert marked.part_of is not None
-        writes[marked.part_of.write][marked.part_of.role].append(marked)
+        writes[marked.part_of.write].append(marked)
     layout, arrays = words.layout, [] if words.array is None else [words.array]
-    for write, by_role in sorted(writes.items()):
-        own = pack(by_role["value"], next(iter(by_role["label"]), None), selection, replicas, fused=True)
-        if own.array is not None:
-            start, end = layout.width, layout.width + own.layout.width
-            places = slice(start, end), slice(end, end + 2)
-            layout.writes.append(WriteLayout(own.layout, *places, write.replica, write.has_bare_values))
-            layout.width = end + 2
-            receipt = with_automatic_sharding(
-                functools.partial(_receipt, replicas), by_role["tracker"][0].value
-            )
-            arrays += [own.array, receipt]
+    for write in sorted(writes):
+        parts = _WriteParts(writes[write])
+        own, array = pack(parts.values, parts.label, selection, replicas, fused=True)
+        if array is None:
+            continue
+        preface, receipt = parts.own_words(replicas)
+        if preface is not None:
+            own = LabelledLayout(**vars(own), kept=cast(_Write, write).kept)
+            array = jnp.concatenate([preface, array], -1)
+        start, end = layout.width, layout.width + array.shape[-1]
+        places = slice(start, end), slice(end, end + 2)
+        layout.writes.append(WriteLayout(own, *places, write.replica, write.has_bare_values))
+        layout.width = end + 2
+        arrays += [array, receipt]
     return Words(layout, jnp.concatenate(arrays, -1) if arrays else None)
-
-
-def _receipt(replicas: Replicas, recorded: Any) -> jax.Array:
-    """Two words, from the record of the tracker's number: how often the write ran in the step, and that number."""
-    partial = (
-        recorded["max"]
-        if isinstance(recorded, dict)
-        else measure(recorded, REDUCERS["max"], keep=tuple(range(len(replicas))))
-    )
-    receipt = jnp.stack([partial.weight, jnp.where(partial.counted, partial.fields["max"], 0)], -1)
-    return receipt.astype(np.uint32).reshape((-1, 2) if replicas else 2)

@@ -1,0 +1,154 @@
+"""Compiled writes that run more than once: a row for each `step=`, and a warning where rows replace each other.
+
+A step's words have one place for each write, however often it runs, since a `while_loop` has no known length. So a
+write that has `step=` and is in a loop also hands each *run* to the host, in a callback. The host keeps it in
+`KeptRuns`, and answers with a rising number, its *ticket*. The step's words hold the lowest and the highest ticket, by
+which `tapes_of` finds the runs of that step. To JAX the callback is a pure function, so it works under any transform.
+
+Where the kept runs do not add up to what the step has counted, as in `shard_map`, they make one row, with a warning.
+"""
+
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlog_tracking.buffers.fold import CompiledWrite
+from jaxlog_tracking.buffers.pack import Layout
+from jaxlog_tracking.buffers.tape import Call, Tape
+from jaxlog_tracking.errors import Once, listed
+from jaxlog_tracking.replicas import Replicas
+from jaxlog_tracking.rows import COUNT_KEY
+
+_MOST_REMEMBERED_ROWS = 10_000
+
+
+class Run(NamedTuple):
+    """What a write gave in one iteration. Each array begins with an axis for each `vmap` around the write."""
+
+    layout: Layout
+    words: np.ndarray
+    times: np.ndarray  # how often the write ran, which is 0 in a branch that was not taken
+    label: np.ndarray
+    is_mixed: np.ndarray  # whether it ran with several labels
+
+    def lanes(self, replicas: Replicas) -> list["Run"]:
+        """A run with the one axis of replicas for each lane of any other `vmap`; none if the axes do not fit."""
+        shape, arrays = self.times.shape, list(self[1:])
+        if not shape:
+            shape, arrays = replicas, [np.broadcast_to(x, (*replicas, *np.shape(x))) for x in arrays]
+        if shape[: len(replicas)] != replicas:
+            return []
+        arrays = [np.reshape(x, (replicas.size, -1, *np.shape(x)[len(shape) :])) for x in arrays]
+        return [Run(self.layout, *lane) for lane in zip(*(x.swapaxes(0, 1) for x in arrays), strict=True)]
+
+
+class KeptRuns:
+    """The runs of one write whose steps have not been folded yet. It lives as long as the compiled program."""
+
+    def __init__(self) -> None:
+        self._runs: dict[int, Run] = {}
+        self._tickets, self._lock = itertools.count(1), threading.Lock()
+
+    def keep(self, layout: Layout, *arrays: Any) -> np.ndarray:
+        """In a callback: keep a run, and return its ticket for each lane. A loop reuses its arrays, hence the copy."""
+        run = Run(layout, *map(np.array, arrays))
+        with self._lock:
+            ticket = next(self._tickets)
+            if run.times.any():
+                self._runs[ticket] = run
+        return np.full(run.times.shape, ticket, np.int32)
+
+    def take(self, first: int, last: int) -> dict[int, Run]:
+        with self._lock:
+            return {at: self._runs.pop(at) for at in range(first, last + 1) if at in self._runs}
+
+
+@dataclass(eq=False)
+class LabelledLayout(Layout):
+    """The layout of a write with `step=` inside a step. Three more words come before those that it describes.
+
+    They are the lowest and the highest ticket, or 0, and whether the write ran with several labels.
+    """
+
+    kept: KeptRuns = field(default_factory=KeptRuns)
+
+
+def tapes_of(write: CompiledWrite, replicas: Replicas, once: Once) -> Iterator[tuple[int | None, Tape]]:
+    """A tape for each row of a write inside a step, with the one replica that it is for, or `None` for all."""
+    place, layout = write.place, write.place.layout
+    nothing = np.zeros(replicas.size, int)
+    runs = [Run(layout, write.words[:, -layout.width :], write.times, nothing, nothing)]
+    if isinstance(layout, LabelledLayout):
+        runs = _kept_runs(write, layout.kept, replicas) or [runs[0]._replace(is_mixed=write.words[:, 2])]
+    # Each row's runs, and the replicas that have such a row.
+    rows: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for replica in range(replicas.size) if place.replica is None else [place.replica]:
+        by_label: dict[int, list[int]] = defaultdict(list)
+        for index, run in enumerate(runs):
+            if run.times[replica]:
+                by_label[int(run.label[replica])].append(index)
+        for indices in by_label.values():
+            rows[tuple(indices)].append(replica)
+    for row, having in sorted(rows.items()):
+        own = [runs[index] for index in row]
+        if any(run.is_mixed[having].any() for run in own):
+            once(
+                f"A write of {listed(layout.order)} ran several times in one step with different values of step=, "
+                "and they share one row, at the highest. Each gets its own row only from a lax.scan, fori_loop or "
+                "while_loop that is outside shard_map, in a job of one process with JAX's CPU backend."
+            )
+        elif place.has_bare_values and sum(int(run.times[having].max()) for run in own) > 1:
+            once(
+                f"A write of {listed(layout.order)} ran several times in one step, in a loop or under vmap, so its "
+                "row has their mean. Give each iteration its own step=, or wrap the values in Log to choose how "
+                "they are combined."
+            )
+        words = np.concatenate([run.words for run in own], -1)
+        calls = [Call(run.layout, write.step, serial) for serial, run in enumerate(own, 1)]
+        if len(having) == replicas.size:
+            yield None, Tape(None, words, calls=calls)
+        else:
+            yield from ((replica, Tape(None, words[replica], calls=calls)) for replica in having)
+
+
+def _kept_runs(write: CompiledWrite, kept: KeptRuns, replicas: Replicas) -> list[Run]:
+    """The runs of the write in its step, if all of them reached the host."""
+    first, last = write.words[:, :2].T
+    if not last.any():
+        return []
+    runs = [
+        # Under `vmap`, the callback also sees a replica whose `cond` around the loop was false.
+        lane._replace(times=lane.times * ((first <= ticket) & (ticket <= last)))
+        for ticket, run in kept.take(int(first[last > 0].min()), int(last.max())).items()
+        for lane in run.lanes(replicas)
+    ]
+    return runs if np.array_equal(sum(run.times for run in runs), write.times) else []
+
+
+class Replacements:
+    """Warns when a compiled write replaces a value from an earlier one. In a loop, that is seldom meant.
+
+    To bound its memory, it remembers the first rows and the latest one. A loop that starts again meets the first.
+    """
+
+    def __init__(self, once: Once) -> None:
+        self._once = once
+        self._keys: dict[int, dict[int, set[str]]] = defaultdict(dict)  # by replica and step
+
+    def see(self, replica: int, step: int, values: Mapping[str, object]) -> None:
+        """Take note of one replica's row."""
+        rows, keys = self._keys[replica], values.keys() - {COUNT_KEY}
+        if step not in rows and len(rows) >= _MOST_REMEMBERED_ROWS:
+            rows.popitem()
+        if repeated := sorted(keys & rows.setdefault(step, set())):
+            self._once(
+                f"Compiled code wrote {listed(repeated)} more than once at step {step}, and only the last value "
+                "is kept. Give each write its own step=, such as the loop's counter.",
+                topic=(Replacements, *repeated),
+            )
+        rows[step] |= keys
