@@ -16,9 +16,9 @@ from jaxlog_tracking.cli.command import Command
 from jaxlog_tracking.cli.flags import RUN_HELP, add_globs
 from jaxlog_tracking.cli.ls import print_listing
 from jaxlog_tracking.errors import RunNotFoundError
-from jaxlog_tracking.runs.format import MANIFEST_FILE
+from jaxlog_tracking.runs import sources
+from jaxlog_tracking.runs.format import MANIFEST_FILE, is_url
 from jaxlog_tracking.runs.reader import StoredRun, csv_of, load_replicas, run_paths
-from jaxlog_tracking.runs.resume import is_url
 from jaxlog_tracking.views.table import as_json, as_text
 
 POLL_SECONDS = 0.5
@@ -42,7 +42,7 @@ def _run(args: Namespace) -> int:
         console.width = 400  # In a file or a pipe, a key stays whole and on one line.
     patterns = [*args.globs, *args.keys]
     try:
-        updates = _updates(args.run, args.step) if args.follow else [load_replicas(args.run, args.step)]
+        updates = _updates(args.run, args.step) if args.follow else [_load(args.run, args.step)]
     except RunNotFoundError:
         if args.curves:
             raise
@@ -66,6 +66,12 @@ def _run(args: Namespace) -> int:
     return 0
 
 
+def _load(path: str, step_names: Sequence[str], live: bool = False) -> list[StoredRun]:
+    group = load_replicas(path, step_names, live=live)
+    sources.check_only_seeds_differ([run.path for run in group])
+    return group
+
+
 def _updates(path: str, step_names: Sequence[str]) -> Iterator[list[StoredRun]]:
     """The run each time that it has changed, until it has ended."""
     seen = None
@@ -74,7 +80,7 @@ def _updates(path: str, step_names: Sequence[str]) -> Iterator[list[StoredRun]]:
         files = [file for found in run_paths(path) for file in _files_of(found) if file.exists()]
         state = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
         if state != seen:
-            seen, group = state, load_replicas(path, step_names, live=True)
+            seen, group = state, _load(path, step_names, live=True)
             yield group
             if status_of(group) != "running":
                 return
@@ -82,8 +88,8 @@ def _updates(path: str, step_names: Sequence[str]) -> Iterator[list[StoredRun]]:
         time.sleep(max(POLL_SECONDS * (10 if is_url(path) else 1), 4 * (time.monotonic() - began)))
 
 
-def _files_of(path: Path) -> tuple[Path, Path]:
-    return csv_of(path), csv_of(path).with_name(MANIFEST_FILE)
+def _files_of(path: Path) -> list[Path]:
+    return [*sources.files_of(path), csv_of(path).with_name(MANIFEST_FILE)]
 
 
 COMMAND = Command(
