@@ -352,6 +352,8 @@ def escaped(cell: State) -> JaxLogRuntimeError:
 class StateTrace:
     """Notes each cell that this thread touches in the block, but for those created in it. Traces nest.
 
+    In the block, a cell may be assigned inside any JAX transformation. Recover the original values afterwards.
+
     Examples:
         >>> from jaxlog_tracking.stateful import State, StateTrace
         >>> rate, total = State(2), State(10)
