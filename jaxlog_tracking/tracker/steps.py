@@ -18,7 +18,7 @@ from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.media import Media
 from jaxlog_tracking.tracker.monitor import Monitor, Reading
 from jaxlog_tracking.tracker.rows import RowRequest
-from jaxlog_tracking.tracker.windows import SingleRow, WindowEnd, Windows
+from jaxlog_tracking.tracker.windows import CompiledRow, SingleRow, WindowEnd, Windows
 from jaxlog_tracking.tracker.worker import Worker, fence
 
 _OVERTAKEN = "Another thread called close() during this call, which is not logged."
@@ -142,7 +142,7 @@ class Steps:
         """A write from compiled code. `words` has the axes (replica, word)."""
         window = Window(self.window.selection, {})
         window.add_fetched(words if replica is None else words[replica, None], layout, range(1))
-        self.write(window, replica, {})
+        self.request_single_row(window, CompiledRow(self.windows, window.selection, replica).end)
 
     def when_device_is_here(self, run: Callable[[int], object]) -> None:
         """Have the worker call `run(count)`, with its clock at the time when the device reaches this point."""

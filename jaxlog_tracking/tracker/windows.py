@@ -10,11 +10,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxlog_tracking.buffers.fold import CompiledWrite, FetchedCalls, Totals
 from jaxlog_tracking.buffers.select import Selection
-from jaxlog_tracking.buffers.tape import Call, Tape
+from jaxlog_tracking.buffers.tape import Tape
 from jaxlog_tracking.errors import Once, listed
 from jaxlog_tracking.media import Media
 from jaxlog_tracking.reducers.numerics import Array
@@ -23,6 +21,7 @@ from jaxlog_tracking.tracker.incidents import IncidentFinder
 from jaxlog_tracking.tracker.keys import Values
 from jaxlog_tracking.tracker.monitor import Reading, timings_of_phase, timings_of_window
 from jaxlog_tracking.tracker.options import Options
+from jaxlog_tracking.tracker.repeated_writes import Replacements, tapes_of
 from jaxlog_tracking.tracker.rows import Draft, RowMaker, RowRequest
 from jaxlog_tracking.tracker.worker import is_ready
 
@@ -68,6 +67,7 @@ class Windows:
         self.options, self.row_maker, self.clock = options, row_maker, Clock()
         self._tracker_number, self._incidents = tracker_number, incidents
         self._notify, self._once = notify, Once(notify)
+        self.replacements = Replacements(self._once)
         self._totals = Totals(options.replicas)
         self._began = self.clock.training_time(0)
         self._ended: _Ended | None = None
@@ -138,7 +138,7 @@ class Windows:
         return fetched, sorted(writes, key=lambda write: write.serial)
 
     def make_written_row(self, write: CompiledWrite, request: RowRequest) -> None:
-        """Make the row of a `tracker.write` that ran inside a compiled step."""
+        """Make the rows of a `tracker.write` that ran inside a compiled step."""
         place = write.place  # where its words lay among the step's, and what it was called with
         keys = listed(place.layout.order)
         if write.tracker_number != self._tracker_number:
@@ -147,15 +147,8 @@ class Windows:
                 "Return the values from the step, and write them outside."
             )
             return
-        if place.has_bare_values and write.times.max() > 1:
-            self._once(
-                f"A write of {keys} ran several times in one step, in a loop or under vmap, so its row has their "
-                "mean. Wrap the values in Log to choose how they are combined."
-            )
-        row = SingleRow(self, self.options.selection)
-        ran = [at for at in np.flatnonzero(write.times).tolist() if place.replica in (None, at)]
-        row.only = None if len(ran) == len(write.times) else ran
-        row.end([Tape(None, write.words, calls=[Call(place.layout, write.step, 1)])], request)
+        for replica, tape in tapes_of(write, self.options.replicas, self._once):
+            CompiledRow(self, self.options.selection, replica).end([tape], request)
 
 
 class SingleRow:
@@ -202,6 +195,18 @@ class SingleRow:
             media=self._media,
             only=self.only,
         )
+
+
+class CompiledRow(SingleRow):
+    """The row of a write in compiled code."""
+
+    def end(self, tapes: Sequence[Tape], request: RowRequest) -> Values:
+        values, windows = super().end(tapes, request), self._windows
+        own = self._totals.labels
+        steps = own or windows.row_maker.labels.current or [request.steps_so_far]
+        for replica, row in enumerate(values):
+            windows.replacements.see(replica, steps[replica % len(steps)], row)
+        return values
 
 
 class PhaseRow(SingleRow):
