@@ -234,6 +234,11 @@ def nnx_subclass_options(cls: type) -> dict[str, bool]:
     return {"pytree": getattr(cls, "_pytree__is_pytree", True)}
 
 
+def is_inside_scan3() -> bool:
+    """Whether the loop behind `jax_scan3` is tracing its body. That loop does not pass on the body's effects."""
+    return any(frame.f_code.co_name == "scan_nocarry" for frame, _ in traceback.walk_stack(None))
+
+
 class Markers(NamedTuple):
     """How a self-check binds and finds markers. It is passed in, since `primitives` imports this file."""
 

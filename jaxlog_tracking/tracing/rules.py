@@ -122,7 +122,7 @@ def _checkpoint(primitive: Primitive, params: Params, operands: Sequence[jax.Arr
 def _checkpoint3(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
     body, options = with_records(called_jaxpr(params)), operation_in(params).params
     call = jax.checkpoint(
-        lambda *args: body(*args), policy=options["policy"], prevent_cse=options["prevent_cse"]
+        lambda *args: body(*args), policy=options["policy"], prevent_cse=options.get("prevent_cse", True)
     )
     return call(*operands)  # type: ignore[no-any-return]
 

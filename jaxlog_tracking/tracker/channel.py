@@ -26,6 +26,7 @@ from jaxlog_tracking.buffers.pack import Layout, Words
 from jaxlog_tracking.buffers.select import Selection
 from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, JaxLogValueError, JaxLogWarning, warn
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
+from jaxlog_tracking.tracing.hooks import is_inside_scan3
 from jaxlog_tracking.tracker.lifecycle import BY_NUMBER, Lifecycle
 from jaxlog_tracking.tracker.loops import raise_error
 
@@ -151,6 +152,11 @@ class Channel:
             raise JaxLogRuntimeError(
                 f"{call} sends its values through host callbacks, which need JAX's CPU backend. Add it to the "
                 "platforms, as in JAX_PLATFORMS=cuda,cpu or JAX_PLATFORMS=tpu,cpu, or leave that variable unset."
+            )
+        if is_inside_scan3():
+            address.notify(
+                f"{call} is inside a lax.scan or fori_loop with jax_scan3 on. That loop drops host callbacks if its "
+                "results are unused, so rows may be lost. Use tracker.jit or tracker.scan for it, or turn the flag off."
             )
         self._call, self._address = call, address
         if address.lifecycle is not None:

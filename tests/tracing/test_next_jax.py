@@ -87,6 +87,16 @@ def test_a_tracker_gets_layers_gradients_and_probes(names):
 
 
 @needs_the_flags
+@pytest.mark.parametrize("names", ["jax_scan3"], indirect=True)
+def test_a_write_that_the_new_scan_may_drop_is_loud(names):
+    def loop():
+        lax.fori_loop(0, 2, lambda i, _: tracker.write({"x": i}, step=i), None)
+
+    with pytest.warns(JaxLogWarning, match="rows may be lost"), JaxLogTracker() as tracker:
+        jax.jit(loop)()
+
+
+@needs_the_flags
 def test_a_custom_vjp_with_generic_batching_keeps_it():
     @jax.custom_vjp
     def shared(w, x):
