@@ -20,6 +20,7 @@ BY_HAND = {
     "max": (lambda x, mask: jnp.max(x, where=mask, initial=-np.inf), 2.5),
     "std": (lambda x, mask: jnp.std(x, where=mask), 2.5),
     "histogram": (lambda x, mask: jnp.histogram(x, 256)[0], 1),
+    "checksum": (lambda x, mask: jnp.sum(x, where=mask), 2),  # held against a sum
 }
 
 
@@ -51,7 +52,7 @@ def large_arrays(args, results):
                     jax.jit(functools.partial(way, name)).lower(x, mask).compile()
                     for way in (recorded, by_hand)
                 ]
-                if name != "histogram":
+                if name not in ("histogram", "checksum"):
                     np.testing.assert_allclose(ours(x, mask).data, np.float32(theirs(x, mask)), rtol=1e-3)
                 seconds = interleave(
                     {at: functools.partial(call, each, repeats, x, mask) for at, each in enumerate(programs)},

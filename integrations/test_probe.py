@@ -19,6 +19,7 @@ from jaxlog_tracking import JaxLogError, JaxLogTracker, JaxLogWarning, collect, 
 from jaxlog_tracking.tracing import hooks
 from jaxlog_tracking.watching import twins
 from tests.peers import needs_nnx, nnx
+from tests.tracker.helpers import table
 
 LIBRARIES = ["equinox", "linen", pytest.param("nnx", marks=needs_nnx)]
 X = np.float32([[1, -2], [3, 4], [0.5, 6]])
@@ -578,3 +579,42 @@ def test_a_tied_embedding_has_keys_and_its_second_use_can_be_named():
 
     assert keys(lambda: probe(Tied())(jnp.arange(2))) == {"act/embed/rms", "act/rms"}
     assert keys(lambda: probe(Tied(), modules="embed/attend")(jnp.arange(2))) == {"act/embed/attend/rms"}
+
+
+@pytest.mark.parametrize("library", ["equinox", "linen"])
+def test_one_flipped_bit_in_a_layers_weights_is_traced_to_its_step_and_its_layer(library):
+    x = jax.random.normal(KEY, (32, 4))
+    if library == "equinox":
+        params = eqx.nn.Sequential([eqx.nn.Linear(4, 4, key=key) for key in jax.random.split(KEY, 3)])
+        weights, layer = (lambda params: params.layers[1].weight), "layers/{}"
+
+        def forward(params):
+            return jax.vmap(probe(params, "checksum"))(x)
+    else:
+        model = nn.Sequential([nn.Dense(4) for _ in range(3)])
+        params, layer = model.init(KEY, x), "layers_{}"
+
+        def weights(params):
+            return params["params"]["layers_1"]["kernel"]
+
+        def forward(params):
+            return probe(model, "checksum").apply(params, x)
+
+    def update(params):
+        grads = jax.grad(lambda params: (forward(params) ** 2).mean())(params)
+        return jax.tree.map(lambda p, g: p - 0.01 * g, params, grads)
+
+    def train(params, flip_at):
+        with JaxLogTracker(every=1, exclude="time/*") as tracker:
+            step = tracker.jit(update)
+            for count in range(1, 5):
+                if count == flip_at:
+                    bits = weights(params).view(np.uint32)
+                    params = eqx.tree_at(weights, params, bits.at[0, 0].set(bits[0, 0] ^ 1).view(np.float32))
+                params = step(params)
+        return table(tracker.dir)
+
+    good, bad = train(params, None), train(params, 3)
+    assert (good[1], good[2]) == (bad[1], bad[2])
+    changed = [good[3][key] != bad[3][key] for key in (f"act/{layer.format(at)}/checksum" for at in range(2))]
+    assert changed == [False, True]

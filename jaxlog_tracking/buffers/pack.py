@@ -38,7 +38,7 @@ from jaxlog_tracking.buffers.select import (
 from jaxlog_tracking.errors import JaxLogTypeError
 from jaxlog_tracking.order import Turn, in_computed_order
 from jaxlog_tracking.reducers.base import Partial, Reducer, collapse, measure, measure_on_host
-from jaxlog_tracking.reducers.moments import Last
+from jaxlog_tracking.reducers.moments import Last, Mean
 from jaxlog_tracking.reducers.numerics import (
     Array,
     as_rounded,
@@ -260,7 +260,7 @@ class _LayoutBuilder:
             )
             if not (keys := self._claim(marked, reducer, size)):
                 continue
-            if reduced is None and reducer.batched and math.prod(marked.value.shape) == (size or 1):
+            if reduced is None and self._stays_raw(marked, reducer, size):
                 self._keep(self._raw_group(marked, reducer, keys), marked)
             elif reduced is None and self._joins_a_batch(marked, reducer):
                 value, weight = _device_operands(marked)
@@ -271,7 +271,15 @@ class _LayoutBuilder:
                     # A collected log that `vmap` or `scan` has stacked has leading axes, which are merged here.
                     stacked = reduced and collapse(reduced, len(reduced.shape) - (size is not None))
                     states[reducer.state] = stacked or _measured(marked, reducer.state)
-                self._keep(self._partial_group(states[reducer.state].finished_by(reducer), keys), marked)
+                self._keep(
+                    self._reduced_group(marked, states[reducer.state].finished_by(reducer), keys), marked
+                )
+
+    @staticmethod
+    def _stays_raw(marked: Marked, reducer: Reducer, size: int | None) -> bool:
+        keeps_bits = isinstance(marked.value, HostNumber) or not reducer.reads_bits
+        is_single = math.prod(marked.value.shape) == (size or 1)
+        return is_single and reducer.batched and keeps_bits and not reducer.per_call
 
     @staticmethod
     def _joins_a_batch(marked: Marked, reducer: Reducer) -> bool:
@@ -280,7 +288,9 @@ class _LayoutBuilder:
             marked.needs_device
             and marked.split is None
             and math.prod(marked.value.shape) <= _SMALL
-            and not shares_state
+            and not (shares_state or reducer.per_call)
+            # A CPU widens narrow floats to stack them, which may change a NaN.
+            and not (reducer.reads_bits and marked.value.dtype.itemsize < 4)
         )
 
     def add_label(self, marked: Marked) -> None:
@@ -349,6 +359,13 @@ class _LayoutBuilder:
                 )
         return KeyGroup(reducer, tuple(key for _, key in keys), True, placed)
 
+    def _reduced_group(self, marked: Marked, partial: Partial, keys: _Keys) -> KeyGroup:
+        if not partial.reducer.per_call:
+            return self._partial_group(partial, keys)
+        self._computes = True
+        finished = replace(marked, value=partial.reducer.finish(partial.fields), weight=partial.counted)
+        return self._raw_group(finished, Mean(), keys)
+
     def _partial_group(self, partial: Partial, keys: _Keys) -> KeyGroup:
         self._computes = True
         partial.reducer.prepare()
@@ -367,7 +384,7 @@ class _LayoutBuilder:
         if marked is not None and marked.stamp is not None:
             # The values' bits are mixed in, since two optimiser states that are logged alternately may have
             # equal counters.
-            words = to_words(widened(jax.tree.leaves(marked.value)[-1]))
+            words = _concatenate(*(to_words(widened(x)) for x in jax.tree.leaves(marked.value)))
             stamp = marked.stamp.astype(np.uint32).sum(dtype=np.uint32) + words.sum(
                 dtype=np.uint32
             ) * np.uint32(2**16 + 1)

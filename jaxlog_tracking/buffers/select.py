@@ -304,7 +304,7 @@ class Marked:
 
 def host_can_reduce(reduce: Reduce) -> bool:
     """Whether NumPy can do the reducing. Only the reducers that are `batched` work on NumPy arrays."""
-    return all(reducer.batched for reducer in reducers_in(reduce))
+    return all(reducer.batched and not reducer.per_call for reducer in reducers_in(reduce))
 
 
 def marked_at(site: Site, leaves: Sequence[object], replicas: Replicas = NO_REPLICAS) -> Marked:

@@ -1,17 +1,19 @@
 """The reducers, which turn many numbers into one value, and the names by which users ask for them.
 
 `base` defines the interface, `Reducer`, and `numerics` has the arithmetic that reducers share. The reducers
-themselves are in `moments`, `histogram`, `quantiles` and `merging`. Listing one here gives it a name.
+themselves are in `moments`, `histogram`, `quantiles`, `checksum` and `merging`. Listing one here gives it a name, in
+`reduce=` and in `stats=` alike.
 """
 
-from typing import NamedTuple
-
+from jaxlog_tracking.errors import suggest
 from jaxlog_tracking.reducers import moments
 from jaxlog_tracking.reducers.base import Reducer
-from jaxlog_tracking.reducers.histogram import Binning, BinningAsValues, LogBinning, LogBinningAsValues
+from jaxlog_tracking.reducers.checksum import Checksum
+from jaxlog_tracking.reducers.histogram import Binning, LogBinning
 from jaxlog_tracking.reducers.merging import Merge
+from jaxlog_tracking.reducers.quantiles import quantile_named
 
-# What `reduce=` accepts, beside the names of quantiles.
+# All names but those of quantiles.
 REDUCERS: dict[str, Reducer] = {
     reducer.name: reducer
     for reducer in (
@@ -21,33 +23,28 @@ REDUCERS: dict[str, Reducer] = {
         moments.Extreme("max"),
         moments.Std(),
         moments.Rms(),
+        moments.Norm(),
+        moments.MaxAbs(),
+        moments.ZeroFraction(),
+        moments.NonFiniteFraction(),
         moments.Last(),
         moments.Rate(),
         moments.Total(),
         Binning(),
         LogBinning(),
+        Checksum(),
         Merge(),
     )
 }
 
-
-class Statistic(NamedTuple):
-    """What a name in `stats=` stands for: a reducer for one array in one step, and one for the steps of a window."""
-
-    of_array: Reducer
-    of_window: str = "mean"
-    scales: bool = False  # whether doubling the array doubles the statistic
+_OTHER_SPELLINGS = {"avg": "mean", "average": "mean", "count": "sum", "var": "std", "hash": "checksum"}
 
 
-# What `stats=` accepts.
-STATISTICS: dict[str, Statistic] = {
-    "norm": Statistic(moments.Norm(), scales=True),
-    "rms": Statistic(moments.Rms(), scales=True),
-    "mean": Statistic(moments.Mean(), scales=True),
-    "std": Statistic(moments.Std(), scales=True),
-    "max_abs": Statistic(moments.MaxAbs(), "max"),
-    "zero_fraction": Statistic(moments.ZeroFraction()),
-    "nonfinite_fraction": Statistic(moments.NonFiniteFraction()),
-    "histogram": Statistic(BinningAsValues(), "histogram"),
-    "log_histogram": Statistic(LogBinningAsValues(), "log_histogram"),
-}
+def reducer_named(name: str) -> Reducer | None:
+    return REDUCERS.get(name) or quantile_named(name)
+
+
+def advice_on(unknown: object) -> str:
+    """The sentences that follow an error about a name that no reducer has."""
+    hint = suggest(_OTHER_SPELLINGS.get(str(unknown), unknown), [*REDUCERS, "median"])
+    return f"{hint} Use one of: {', '.join(REDUCERS)}, median, or p0 to p100."

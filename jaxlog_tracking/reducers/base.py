@@ -54,7 +54,7 @@ LARGE = 2**15
 
 
 class Reducer:
-    """Makes one value of all the elements of all the steps in a window. Pass an instance as `reduce=`.
+    """Makes one value of all the elements of all the steps in a window. Pass one as `reduce=` or `stats=`.
 
     Define `name`, `measure` and `finish`. Instances are static under `jax.jit`, so they must be hashable and
     must not change; a frozen dataclass is the easy way.
@@ -89,6 +89,12 @@ class Reducer:
     batched: ClassVar[bool] = False
     # Whether the order in which states are merged matters.
     ordered: ClassVar[bool] = False
+    # Whether it needs the values' own bits, which a wider dtype would not keep.
+    reads_bits: ClassVar[bool] = False
+    # If set, `watch` finishes each step to a value by `of_one_step`, and this names the reducer for those values.
+    over_steps: ClassVar[str | None] = None
+    # Whether a `Log` does so too, for a value that would otherwise grow with the window's length.
+    per_call: ClassVar[bool] = False
     # Whether only the latest step of a window counts.
     latest_step_only: ClassVar[bool] = False
     # Whether the finished value is divided by the window's seconds.
@@ -159,6 +165,11 @@ class Reducer:
     @property
     def state(self) -> "Reducer":
         """The reducer whose fields this one finishes. Those of one value that name the same one share its state."""
+        return self
+
+    @property
+    def of_one_step(self) -> "Reducer":
+        """The reducer whose traced `finish` gives what `over_steps` takes."""
         return self
 
     def prepare(self) -> None:
@@ -408,7 +419,8 @@ def measure_on_host(value: Array, reducer: Reducer, weight: Array | None = None,
 
 
 def _measure(value: Array, weight: Array | None, reducer: Reducer, keep: Axes) -> Partial:
-    value, weight = as_rounded(value), None if weight is None else as_rounded(weight)
+    value = value if reducer.reads_bits else as_rounded(value)
+    weight = None if weight is None else as_rounded(weight)
     axes = tuple(axis for axis in range(value.ndim) if axis not in keep)
     is_large = (
         namespace(value) is jnp and is_float(value) and math.prod(value.shape[axis] for axis in axes) >= LARGE

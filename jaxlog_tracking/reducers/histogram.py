@@ -117,7 +117,11 @@ class Counting(Reducer):
 class Binning(Counting):
     """The `"histogram"` reducer. It has a slot for each bin, and one for the values that are not finite."""
 
-    name, repeatable = "histogram", True
+    name, repeatable, over_steps = "histogram", True, "histogram"
+
+    @property
+    def of_one_step(self) -> Reducer:
+        return BinningAsValues()
 
     def measure_batch(self, elements: Elements) -> Fields:
         values = elements.floats if is_float(elements.raw) else elements.raw
@@ -176,7 +180,11 @@ _LOG_EDGES = 2.0 ** np.array([-1074, *range(-126, 129), 1023], np.float64)
 class LogBinning(Counting):
     """The `"log_histogram"` reducer. Its slots are one for the zeros, the bins, and one for what is not finite."""
 
-    name, repeatable = "log_histogram", True
+    name, repeatable, over_steps = "log_histogram", True, "log_histogram"
+
+    @property
+    def of_one_step(self) -> Reducer:
+        return LogBinningAsValues()
 
     def measure_batch(self, elements: Elements) -> Fields:
         x, xp = elements.floats, elements.xp

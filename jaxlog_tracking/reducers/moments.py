@@ -84,7 +84,7 @@ def _twin(x: Array) -> Array:
     return x + 0 * x
 
 
-class _Moments(Reducer):
+class Moments(Reducer):
     """A reducer whose fields are sums of powers of the values.
 
     A large array is summed as it is, in one pass. Only if that leaves the safe range, which it also does if an
@@ -150,10 +150,10 @@ class _Moments(Reducer):
         )
 
 
-class Mean(_Moments):
+class Mean(Moments):
     """The weighted mean."""
 
-    name, repeatable = "mean", True
+    name, repeatable, over_steps = "mean", True, "mean"
     powers: ClassVar = {"total": 1}
     weighted_fields = ("total",)
 
@@ -174,7 +174,7 @@ class Mean(_Moments):
         return quotient(sum_in(fields, "total"), sum_in(fields, "weight")) * unit_of(fields)
 
 
-class Sum(_Moments):
+class Sum(Moments):
     """The weighted sum. For integers it also keeps the exact sum, which the host finishes to an `int`."""
 
     name, repeatable, additive = "sum", True, True
@@ -234,10 +234,10 @@ class Last(Sum):
         )
 
 
-class Rms(_Moments):
+class Rms(Moments):
     """The root of the weighted mean square."""
 
-    name, repeatable = "rms", True
+    name, repeatable, over_steps = "rms", True, "mean"
     powers: ClassVar = {"squares": 2}
     weighted_fields = ("squares",)
 
@@ -252,10 +252,10 @@ class Rms(_Moments):
         return namespace(mean_square).sqrt(mean_square) * unit_of(fields)
 
 
-class Std(_Moments):
+class Std(Moments):
     """The standard deviation. Its moments are about a centre near the mean, so that nothing large cancels."""
 
-    name = "std"
+    name, over_steps = "std", "mean"
     powers: ClassVar = {"centre": 1, "first": 1, "second": 2}
     weighted_fields = ("first", "second")
 
@@ -340,7 +340,7 @@ class Extreme(Reducer):
 class Norm(Rms):
     """The square root of the weighted sum of squares."""
 
-    name = "norm"
+    name, repeatable, per_call = "norm", False, True
 
     def finish(self, fields: Fields) -> Array:
         squares = sum_in(fields, "squares") * fields.get("scale", 1)
@@ -350,7 +350,7 @@ class Norm(Rms):
 class MaxAbs(Reducer):
     """The largest magnitude."""
 
-    name = "max_abs"
+    name, repeatable, over_steps = "max_abs", True, "max"
     merge: ClassVar = {"largest": "max"}
 
     def measure(self, x: jax.Array, weight: jax.Array) -> Fields:
@@ -363,7 +363,7 @@ class MaxAbs(Reducer):
 class ZeroFraction(Reducer):
     """The share of the elements that are 0."""
 
-    name = "zero_fraction"
+    name, over_steps = "zero_fraction", "mean"
 
     def measure(self, x: jax.Array, weight: jax.Array) -> Fields:
         return {"hits": jnp.where(self._hits(x), weight, 0).sum(), "all": weight.sum()}

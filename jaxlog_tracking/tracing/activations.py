@@ -1,4 +1,4 @@
-"""Turns the records of `probe` into keyed values: one for each module, each name in `stats=`, and each step.
+"""Turns the records of `probe` into keyed values: one for each module, each statistic, and each step.
 
 A module's path is known when it is called, but its index in a stack of layers is not, because one trace of a scan's
 body stands for all layers. The scan gives the record an axis of layers, and here each index goes into the path.
@@ -23,28 +23,18 @@ import numpy as np
 from jaxlog_tracking.buffers.pack import stack_arrays
 from jaxlog_tracking.buffers.select import Marked
 from jaxlog_tracking.errors import JaxLogValueError, listed, suggest, warn
-from jaxlog_tracking.reducers import REDUCERS, STATISTICS
 from jaxlog_tracking.reducers.base import Partial, Reducer, merge
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
 from jaxlog_tracking.rows import matches
 from jaxlog_tracking.tracing.primitives import Activation, Owner, ProbeCall, Recorded, Stacked
 from jaxlog_tracking.tracing.turns import Timed, Timing, timing_of
 from jaxlog_tracking.tree.keys import join
+from jaxlog_tracking.tree.log import as_reduce, reducers_in
 
 
 @dataclass(frozen=True)
 class Finished(Marked):
     """One number, such as a norm, for all that a module returned in a step. `reduce` merges the steps of a window."""
-
-
-def reducer_of(stat: str) -> Reducer:
-    """The reducer that measures a module's outputs within one step, for a name in `stats=`."""
-    return REDUCERS[stat] if _stays_partial(stat) else STATISTICS[stat].of_array
-
-
-def _stays_partial(stat: str) -> bool:
-    """True for histograms. That of a window is of all its elements, so a step's state is merged and not finished."""
-    return STATISTICS[stat].of_window == stat
 
 
 def layer_paths(path: Sequence[str], stacked: Sequence[Stacked]) -> Iterator[str]:
@@ -70,9 +60,9 @@ class _Output(NamedTuple):
 
 
 class _StatKeys(NamedTuple):
-    """One name in `stats=` for one output, with its key in each layer, or `None` where that key is not wanted."""
+    """One statistic for one output, with its key in each layer, or `None` where that key is not wanted."""
 
-    stat: str
+    stat: Reducer
     keys: tuple[str | None, ...]
 
 
@@ -86,13 +76,13 @@ def activation_values(records: Sequence[Recorded], wanted: Callable[[str], bool]
     for output in outputs:
         for stat_keys in _stat_keys_of(output, modules, wanted):
             groups[stat_keys].append(output)
-    by_stat: dict[str, list[tuple[_StatKeys, _Output, Partial]]] = defaultdict(list)
+    by_stat: dict[Reducer, list[tuple[_StatKeys, _Output, Partial]]] = defaultdict(list)
     for stat_keys, group in groups.items():
         key = next(filter(None, stat_keys.keys))
         _check_one_module(key, group)
         for output in group:
             output.record.check_axes(key)
-        partials = [_by_layer(output.record, reducer_of(stat_keys.stat)) for output in group]
+        partials = [_by_layer(output.record, stat_keys.stat) for output in group]
         by_stat[stat_keys.stat].append((stat_keys, group[-1], functools.reduce(_merge, partials)))
     return [marked for stat, found in by_stat.items() for marked in _marked(stat, found)]
 
@@ -162,8 +152,8 @@ def _stat_keys_of(
         part = join("output", part)  # A submodule has that name too.
     paths = list(layer_paths(output.path, output.stacked))
     chosen = [probe.modules is None or matches(path, probe.modules) for path in paths]
-    for stat in probe.stats:
-        keys = (join(*spec.scopes, spec.name, path, part, stat) for path in paths)
+    for stat in reducers_in(probe.stats):
+        keys = (join(*spec.scopes, spec.name, path, part, stat.name) for path in paths)
         kept = tuple(
             key if is_chosen and wanted(key) else None for key, is_chosen in zip(keys, chosen, strict=True)
         )
@@ -231,15 +221,18 @@ def _by_layer(record: Recorded, reducer: Reducer) -> Partial:
     return partial.map(lambda x: x.reshape(-1, *x.shape[depth:])) if depth > 1 else partial
 
 
-def _marked(stat: str, found: Sequence[tuple[_StatKeys, _Output, Partial]]) -> Iterator[Timed]:
-    """The marked values of all outputs, for one name in `stats=`."""
-    if _stays_partial(stat):
+def _marked(stat: Reducer, found: Sequence[tuple[_StatKeys, _Output, Partial]]) -> Iterator[Timed]:
+    """The marked values of all outputs, for one statistic."""
+    # Where a window's value is of all its elements, a step's state is merged and not finished.
+    if stat.over_steps is None or stat.over_steps == stat.name:
         for stat_keys, output, partial in found:
             for index, key in enumerate(stat_keys.keys):
                 own = partial.map(operator.itemgetter(index)) if output.stacked and key else partial
                 if key:
                     states = {partial.reducer.state.name: own}
-                    yield Timed(output.timing(index), Marked(key, output.record.spec.site, states, stat))
+                    yield Timed(
+                        output.timing(index), Marked(key, output.record.spec.site, states, as_reduce(stat))
+                    )
         return
     kinds: dict[object, list[tuple[_StatKeys, _Output, Partial]]] = defaultdict(list)
     for stat_keys, output, partial in found:
@@ -251,7 +244,7 @@ def _marked(stat: str, found: Sequence[tuple[_StatKeys, _Output, Partial]]) -> I
             for index, key in enumerate(stat_keys.keys):
                 at = (row, index) if output.stacked else (row,)
                 if key:
-                    site, reduce = output.record.spec.site, STATISTICS[stat].of_window
+                    site, reduce = output.record.spec.site, stat.over_steps
                     yield Timed(output.timing(index), Finished(key, site, values[at], reduce, counted[at]))
 
 

@@ -37,7 +37,7 @@ from jaxlog_tracking.errors import (
     JaxLogValueError,
     JaxLogWarning,
 )
-from jaxlog_tracking.reducers.base import Partial, collapse, measure, merge
+from jaxlog_tracking.reducers.base import Partial, Reducer, collapse, measure, merge
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.hooks import debug_effect, varying_axes
 from jaxlog_tracking.tree.log import PyTree, Reduce, reducers_in
@@ -164,7 +164,7 @@ class ProbeCall:
     """One call of `probe`, with its options. No two are equal, so JAX never reuses the trace of one for another."""
 
     site: str
-    stats: tuple[str, ...]
+    stats: tuple[str | Reducer, ...]
     modules: tuple[str, ...] | None
     grads: bool
     passed_over: set[str] = field(default_factory=set, repr=False)  # the paths that `modules` left out

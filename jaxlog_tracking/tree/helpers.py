@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.tree.keys import KeyClaims, column_key, split_axis
-from jaxlog_tracking.tree.log import Log, LogBundle, PyTree, SummaryLog, is_log, reducers_in
+from jaxlog_tracking.tree.log import Log, LogBundle, PackedStates, PyTree, SummaryLog, is_log, reducers_in
 from jaxlog_tracking.tree.walk import flatten, survey
 
 Tree = TypeVar("Tree")
@@ -26,6 +26,8 @@ def _with_data(log: Log[Any], data: Any) -> Log[Any]:
         raise JaxLogValueError(
             "The result of pack_logs holds words, not values. Change the logs before you pack them."
         )
+    if isinstance(log, PackedStates) and data is not None:
+        raise JaxLogValueError(f"The logs of {log.names[0]!r} and others hold bits, which cannot be changed.")
     if isinstance(log, SummaryLog):
         # The partial state no longer describes the data, which from here on stands for its elements.
         (reducer,) = reducers_in(log.reduce)

@@ -12,21 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, suggest
+from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError
 from jaxlog_tracking.order import UNKNOWN_TURN, Turn
-from jaxlog_tracking.reducers import REDUCERS
+from jaxlog_tracking.reducers import advice_on, reducer_named
 from jaxlog_tracking.reducers.base import Fields, Partial, Reducer, check_reducer
 from jaxlog_tracking.reducers.numerics import (
     Array,
     from_words,
+    is_float,
     to_words,
     trailing_ones,
     with_automatic_sharding,
     words_per_element,
 )
-from jaxlog_tracking.reducers.quantiles import quantile_named
-
-_OTHER_SPELLINGS = {"avg": "mean", "average": "mean", "count": "sum", "var": "std"}
 
 PyTree: TypeAlias = Any  # JAX has no type for "any nest of containers"
 
@@ -44,8 +42,9 @@ class Log(eqx.Module, Generic[Data]):
     Args:
         data: Stored as given. A `Log` inside it uses its own options and none of this one's.
         reduce: How all elements of all steps in a window become one value: `"mean"`, `"sum"`, `"min"`,
-            `"max"`, `"std"`, `"rms"`, `"last"`, `"rate"`, `"total"`, `"median"`, a percentile such as `"p99"`,
-            `"histogram"`, `"log_histogram"` or a `Reducer`. A tuple gives a key for each. `"merge"` is for
+            `"max"`, `"std"`, `"rms"`, `"max_abs"`, `"zero_fraction"`, `"nonfinite_fraction"`, `"last"`, `"rate"`,
+            `"total"`, `"median"`, a percentile such as `"p99"`, `"histogram"`, `"log_histogram"`, `"checksum"` or a
+            `Reducer`. `"norm"` is the mean of each call's own norm. A tuple gives a key for each. `"merge"` is for
             metric objects that have `merge` and `compute`.
         weight: A scalar, or an array of each leaf's rank that broadcasts against it. Booleans are a mask.
             Elements of weight 0 do not count, even if they are NaN.
@@ -84,16 +83,12 @@ def is_log(node: object) -> TypeGuard[Log[Any]]:
 def reducers_in(reduce: Reduce) -> tuple[Reducer, ...]:
     """The reducers that a checked `reduce` stands for."""
     parts = reduce if isinstance(reduce, tuple) else (reduce,)
-    return tuple(cast(Reducer, _named(part)) if isinstance(part, str) else part for part in parts)
-
-
-def _named(name: str) -> Reducer | None:
-    return REDUCERS.get(name) or quantile_named(name)
+    return tuple(cast(Reducer, reducer_named(part)) if isinstance(part, str) else part for part in parts)
 
 
 def as_reduce(reducer: Reducer) -> str | Reducer:
     """The reducer as a user would give it: its name if it is built in."""
-    return reducer.name if _named(reducer.name) == reducer else reducer
+    return reducer.name if reducer_named(reducer.name) == reducer else reducer
 
 
 def check_reduce(reduce: ReduceArgument) -> Reduce:
@@ -109,11 +104,8 @@ def check_reduce(reduce: ReduceArgument) -> Reduce:
     for part in checked if isinstance(checked, tuple) else (checked,):
         if isinstance(part, Reducer):
             check_reducer(part)
-        elif not isinstance(part, str) or _named(part) is None:
-            hint = suggest(_OTHER_SPELLINGS.get(str(part), part), [*REDUCERS, "median"])
-            raise JaxLogValueError(
-                f"Unknown reducer {part!r}.{hint} Use one of: {', '.join(REDUCERS)}, median, or p0 to p100."
-            )
+        elif not isinstance(part, str) or reducer_named(part) is None:
+            raise JaxLogValueError(f"Unknown reducer {part!r}.{advice_on(part)}")
         names.append(part if isinstance(part, str) else part.name)
     if "merge" in names and isinstance(checked, tuple):
         raise JaxLogValueError(
@@ -143,6 +135,18 @@ class PackedLog(Log[Any]):
     def __init__(self, data: jax.Array, reduce: str, weight: jax.Array, names: tuple[str, ...]) -> None:
         super().__init__(data, reduce, weight=weight)
         self.names = names
+
+
+class PackedStates(Log[Any]):
+    """A reducer's partial states for many named values. `data` has a row of bits for each, as in a `SummaryLog`."""
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    format: Format = eqx.field(static=True)
+
+    def __init__(self, partial: Partial, names: tuple[str, ...]) -> None:
+        super().__init__(jax.vmap(_bits_of_state)(partial), as_reduce(partial.reducer))
+        self.names = names
+        self.format = _format_of(jax.eval_shape(lambda: partial.map(operator.itemgetter(0))))
 
 
 @dataclass(frozen=True)
@@ -243,15 +247,24 @@ def as_collected_log(partial: Partial, index: jax.Array | None) -> SummaryLog:
     if index is not None:
         partial = partial.map(lambda array: array[index])
     value = partial.for_finishing()
-    # Only a batched reducer's `finish` can be traced. The log of any other shows its fields.
-    if partial.reducer.batched:
+    # The `finish` of a user's reducer, or of a metric, cannot be traced. Its log shows its fields.
+    if partial.reducer.batched or isinstance(as_reduce(partial.reducer), str):
         value = partial.reducer.finish(value)
-    if isinstance(value, jax.Array):
+    if isinstance(value, jax.Array) and is_float(value):
         value = jnp.where(partial.counted, value, jnp.nan)
-    fields = sorted(_scale_into_peak(partial).items())
-    bits = jnp.concatenate([to_words(array) for _, array in fields])
-    format = tuple((name, array.dtype.name, array.shape) for name, array in fields)
-    return SummaryLog(value, as_reduce(partial.reducer), partial.weight, bits, format)
+    return SummaryLog(
+        value, as_reduce(partial.reducer), partial.weight, _bits_of_state(partial), _format_of(partial)
+    )
+
+
+def _bits_of_state(partial: Partial) -> jax.Array:
+    return jnp.concatenate([to_words(array) for _, array in sorted(_scale_into_peak(partial).items())])
+
+
+def _format_of(partial: Partial) -> Format:
+    return tuple(
+        (name, x.dtype.name, x.shape) for name, x in sorted(partial.fields.items()) if name != "scale"
+    )
 
 
 def partial_in_collected_log(

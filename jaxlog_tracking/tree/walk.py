@@ -26,6 +26,7 @@ from jaxlog_tracking.tree.log import (
     Log,
     LogBundle,
     PackedLog,
+    PackedStates,
     PyTree,
     Reduce,
     SummaryLog,
@@ -82,7 +83,7 @@ class Site:
     weight: int | None = None
     composite: tuple[PyTreeDef, Callable[[Any], ArrayLike]] | None = None
     collected: tuple[int, Format] | None = None  # position and format of a `SummaryLog`'s bits
-    part: int | None = None  # index on the last axis of a `PackedLog`'s data and weight
+    part: int | None = None  # which of the names of a `PackedLog` or of `PackedStates` it has
     is_metric: bool = False  # whether its composite is an object for `reduce="merge"`
     stamp: int | None = None  # position of a counter that changes whenever a `PackedLog` is refreshed
     bundled: WordsOfKeys | None = None  # where a `LogBundle` holds it, as the key at `part`
@@ -111,7 +112,7 @@ class Site:
         )
 
     def value(self, leaves: Sequence[Any]) -> Any:
-        if self.bundled is not None:
+        if self.bundled is not None or (self.collected and self.part is not None):
             partial = self.partial_in(leaves)
             return (
                 self._bundled_field("value", leaves)
@@ -155,7 +156,8 @@ class Site:
         if self.collected is None:
             return None
         (position, format), (reducer,) = self.collected, reducers_in(self.reduce)
-        return partial_in_collected_log(self.key, reducer, leaves[position], self.weight_in(leaves), format)
+        bits = leaves[position] if self.part is None else leaves[position][..., self.part, :]
+        return partial_in_collected_log(self.key, reducer, bits, self.weight_in(leaves), format)
 
     def _own_part(self, leaf: Any) -> Any:
         return leaf if self.part is None or not getattr(leaf, "ndim", 0) else leaf[..., self.part]
@@ -271,7 +273,9 @@ class _Walk:
                     self.found.logged.append(
                         replace(each, key=key + suffix, value_key=key, path=path, part=part, turn=turn)
                     )
-        elif isinstance(log, PackedLog):
+        elif isinstance(log, PackedLog | PackedStates):
+            if isinstance(log, PackedStates):
+                here = replace(here, collected=(spans["data"].start, log.format))
             for part, name in enumerate(log.names if spans["data"] else ()):
                 key, path = join(here.key, name), f"{here.path}[{name!r}]"
                 self.found.logged.append(

@@ -1,16 +1,18 @@
 """`watch`: statistics of each array in a tree, keyed by the tree's structure."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlog_tracking.buffers.select import check_key_count
 from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, suggest, warn
-from jaxlog_tracking.reducers import STATISTICS, Statistic
-from jaxlog_tracking.reducers.base import LARGE, measure
+from jaxlog_tracking.reducers import REDUCERS, advice_on, reducer_named
+from jaxlog_tracking.reducers.base import LARGE, Partial, Reducer, check_reducer, measure, measure_on_host
+from jaxlog_tracking.reducers.moments import Moments
 from jaxlog_tracking.reducers.numerics import (
     in_device_memory,
     is_float,
@@ -19,24 +21,29 @@ from jaxlog_tracking.reducers.numerics import (
     with_automatic_sharding,
     without_mantissa,
 )
+from jaxlog_tracking.rows import matches
 from jaxlog_tracking.tree.keys import KeyClaims, join, split_axis
 from jaxlog_tracking.tree.libraries import is_random_state
-from jaxlog_tracking.tree.log import Log, PyTree, check_split
+from jaxlog_tracking.tree.log import Log, PyTree, ReduceArgument, as_collected_log, check_split, reducers_in
 from jaxlog_tracking.tree.walk import flatten, survey
 
+Stats: TypeAlias = tuple[str | Reducer, ...]
+# One axis for all arrays, or globs on the arrays' keys with an axis each.
+Split: TypeAlias = int | Mapping[str, int] | None
 
-def watch(
-    tree: PyTree, stats: str | Sequence[str] = ("norm",), *, split: int | None = None
-) -> dict[str, Log[Any]]:
+
+def watch(tree: PyTree, stats: ReduceArgument = ("norm",), *, split: Split = None) -> dict[str, Log[Any]]:
     """A flat `{key: Log}` with each statistic of each array in `tree`, and the `global_norm` of them all.
 
     `None`, `Log` nodes, PRNG keys, empty arrays and leaves that are not arrays are skipped.
 
     Args:
         tree: Parameters, gradients, activations or any other pytree.
-        stats: Any of `"norm"`, `"rms"`, `"mean"`, `"std"`, `"max_abs"`, `"zero_fraction"`,
-            `"nonfinite_fraction"`, `"histogram"` and `"log_histogram"`.
-        split: The axis on which layers are stacked. Each index gets keys of its own. Scalars stay whole.
+        stats: Any of the reducers that `Log` takes, but `"merge"`. A row has the mean over its steps of `"norm"`,
+            `"rms"`, `"mean"`, `"std"`, `"zero_fraction"` and `"nonfinite_fraction"`. The others are of all the
+            elements of all its steps.
+        split: The axis on which layers are stacked, or globs on the arrays' keys with an axis each, as in
+            `{"blocks/*": 0}`. Each index gets keys of its own. Scalars stay whole.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -45,19 +52,21 @@ def watch(
         >>> {key: float(value) for key, value in named_logs({"params": logs}).items()}
         {'params/encoder/w/max_abs': 4.0, 'params/encoder/w/norm': 5.0, 'params/global_norm': 5.0}
     """
-    stats, split = check_stats(stats), check_split(split)
-    logs: dict[str, Log[Any]] = {}
-    norms = []
-    for key, array in arrays_in(tree).items():
-        axis = split_axis(key, split, array.shape) if split is not None and array.ndim else None
+    stats, split, arrays = check_stats(stats), check_splits(split), arrays_in(tree)
+    axes, logs, norms = split_axes(arrays, split), dict[str, Log[Any]](), []
+    for key, array in arrays.items():
+        axis = axes.get(key)
         measured = functools.partial(statistics_of, stats=stats, split=axis)
         found = with_automatic_sharding(measured, _without_wide_integers(array))
         norms.append(found["norm"].data)
-        for name in stats:
-            data, weight = found[name]
+        for stat in reducers_in(stats):
+            if stat.over_steps is None:
+                logs |= _summaries(join(key, stat.name), array, stat, axis)
+                continue
+            data, weight = found[stat.name]
             # Counted from the end, it is still the layers' axis once `scan` or `vmap` has stacked the logs.
             layers = None if axis is None else -data.ndim
-            logs[join(key, name)] = Log(data, STATISTICS[name].of_window, weight=weight, split=layers)
+            logs[join(key, stat.name)] = Log(data, stat.over_steps, weight=weight, split=layers)
     if not norms:
         warn(
             f"watch found no array in this {type(tree).__name__}, so it logs nothing. Pass a pytree of arrays, "
@@ -65,6 +74,29 @@ def watch(
         )
     logs["global_norm"] = Log(with_automatic_sharding(norm_of_norms, norms) if norms else None)
     return logs
+
+
+def _summaries(key: str, array: Any, stat: Reducer, split: int | None) -> dict[str, Log[Any]]:
+    """Logs like those of `collect`, which hold the reducer's state and not the array."""
+    if split is None:
+        return {key: with_automatic_sharding(as_collected_log, state_of(array, stat, None), None)}
+    check_key_count(array.shape[split], key)
+    state = state_of(array, stat, split)
+    return {
+        join(key, str(index)): with_automatic_sharding(as_collected_log, state, index)
+        for index in range(array.shape[split])
+    }
+
+
+def state_of(array: Any, stat: Reducer, split: int | None) -> Partial:
+    """The reducer's state for an array, with a key axis if it is split."""
+    x, keep = in_device_memory(array), () if split is None else (split,)
+    xp = jnp if isinstance(x, jax.Array) else np
+    if jnp.iscomplexobj(x):
+        x = xp.stack([x.real, x.imag], -1) if stat.reads_bits else abs(x)
+    if stat.reads_bits and xp is np:  # Unless x64 is on, the device would get only half of 64 bits.
+        return measure_on_host(np.asarray(x), stat, keep=keep).map(jnp.asarray)
+    return measure(_without_wide_integers(x), stat.state, keep=keep).finished_by(stat)
 
 
 def arrays_in(tree: PyTree) -> dict[str, Any]:
@@ -108,31 +140,69 @@ class Measured(NamedTuple):
     weight: jax.Array | None = None
 
 
-def check_stats(stats: str | Sequence[str]) -> tuple[str, ...]:
-    names = (stats,) if isinstance(stats, str) else stats
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise JaxLogTypeError(f"stats takes a tuple of names, such as ('norm', 'max_abs'); got {stats!r}.")
-    for name in names:
-        if name not in STATISTICS:
+def check_stats(stats: ReduceArgument) -> Stats:
+    parts = (stats,) if isinstance(stats, str | Reducer) else stats
+    if not isinstance(parts, list | tuple) or not all(isinstance(part, str | Reducer) for part in parts):
+        raise JaxLogTypeError(
+            f"stats takes a tuple of names, such as ('norm', 'max_abs'), or of Reducer instances; got {stats!r}."
+        )
+    for part in parts:
+        if isinstance(part, Reducer):
+            check_reducer(part)
+        elif part == "merge":
+            raise JaxLogValueError("'merge' is for metric objects in a Log, and is no statistic of an array.")
+        elif reducer_named(part) is None:
+            raise JaxLogValueError(f"Unknown statistic {part!r}.{advice_on(part)}")
+    unique = tuple(dict.fromkeys(parts))
+    if len({stat.name for stat in reducers_in(unique)}) < len(unique):
+        raise JaxLogValueError(f"Two of stats={stats!r} have the same name, and so would give the same keys.")
+    return unique
+
+
+def check_splits(split: Split) -> Split:
+    if not isinstance(split, Mapping) and (split is None or hasattr(split, "__index__")):
+        return check_split(split)
+    if not isinstance(split, Mapping) or not all(
+        isinstance(a, str) and b is not None for a, b in split.items()
+    ):
+        raise JaxLogTypeError(
+            f"split must be an axis, or globs with an axis each, such as {{'blocks/*': 0}}; got {split!r}."
+        )
+    return {glob: cast(int, check_split(axis)) for glob, axis in split.items()}
+
+
+def split_axes(arrays: Mapping[str, Any], split: Split) -> dict[str, int]:
+    """The axis of each array that is split, counted from the front."""
+    globs = split if isinstance(split, Mapping) else {}
+    for glob in globs if arrays else ():
+        if not any(matches(key, [glob]) for key in arrays):
             raise JaxLogValueError(
-                f"Unknown statistic {name!r}.{suggest(name, STATISTICS)} Use any of: {', '.join(STATISTICS)}."
+                f"split names {glob!r}, which matches no array.{suggest(glob, arrays)} A glob has to cover an "
+                f"array's whole key, such as {next(iter(arrays))!r}."
             )
-    return tuple(dict.fromkeys(names))
+    axes = {}
+    for key, x in arrays.items():
+        matched = (axis for glob, axis in globs.items() if matches(key, [glob]))
+        axis = split if isinstance(split, int) else next(matched, None)
+        if axis is not None and x.ndim:
+            axes[key] = split_axis(key, axis, x.shape)
+    return axes
 
 
 @functools.partial(jax.jit, static_argnames=("stats", "split"))
-def statistics_of(array: jax.Array, stats: tuple[str, ...], split: int | None = None) -> dict[str, Measured]:
-    """The statistics, and always the norm. Compiled, so that layers of one shape share a trace."""
+def statistics_of(array: jax.Array, stats: Stats, split: int | None = None) -> dict[str, Measured]:
+    """Those that are finished in each step, and always the norm. Compiled, so layers of one shape share a trace."""
     x = in_device_memory(array)
     x = jnp.abs(x) if jnp.iscomplexobj(x) else x
     x = jax.lax.stop_gradient(
         x if is_float(x) else x.astype(np.float64 if x.dtype.itemsize == 8 else np.float32)
     )
-    return {name: _statistic(STATISTICS[name], x, split) for name in dict.fromkeys(("norm", *stats))}
+    finished = (stat for stat in reducers_in(tuple(dict.fromkeys(("norm", *stats)))) if stat.over_steps)
+    return {stat.name: _statistic(stat.of_one_step, x, split) for stat in finished}
 
 
 def statistics_of_many(
-    arrays: Sequence[jax.Array], stats: tuple[str, ...], split: int | None = None
+    arrays: Sequence[jax.Array], stats: Stats, split: int | None = None
 ) -> dict[str, Measured]:
     """The statistics of arrays of one shape and dtype, with a row for each array, or each index of its split.
 
@@ -163,13 +233,13 @@ def statistics_of_many(
     return found if split is None else jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
 
 
-def _statistic(statistic: Statistic, x: jax.Array, split: int | None) -> Measured:
+def _statistic(statistic: Reducer, x: jax.Array, split: int | None) -> Measured:
     keep = () if split is None else (split,)
 
     def of(x: jax.Array) -> Any:
-        return statistic.of_array.finish(measure(x, statistic.of_array, keep=keep).for_finishing())
+        return statistic.finish(measure(x, statistic, keep=keep).for_finishing())
 
-    if statistic.scales and x.dtype == np.float64:
+    if isinstance(statistic, Moments) and x.dtype == np.float64:
         # Reducers rescale only within float32's range, and the squares of float64 can overflow beyond it.
         axes, tiny = tuple(axis for axis in range(x.ndim) if axis != split), float(np.finfo(x.dtype).tiny)
         unit = without_mantissa(largest_magnitude(x, axes)).clip(tiny, 1 / tiny)
@@ -183,4 +253,4 @@ def norm_of_norms(norms: Sequence[jax.Array]) -> jax.Array:
     """The norm of all the arrays that have these norms."""
     dtype = max((norm.dtype for norm in norms), key=lambda dtype: dtype.itemsize)
     joined = jnp.concatenate([norm.astype(dtype).ravel() for norm in norms])
-    return _statistic(STATISTICS["norm"], joined, None).data
+    return _statistic(REDUCERS["norm"], joined, None).data

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlog_tracking.rows import matches
-from jaxlog_tracking.tracing.activations import layer_paths, reducer_of
+from jaxlog_tracking.tracing.activations import layer_paths
 from jaxlog_tracking.tracing.primitives import (
     Activation,
     Owner,
@@ -182,12 +182,11 @@ def _marked_output(call: MethodCall, cls: type, output: PyTree) -> PyTree:
     parts = visited(_map_floats, output)
     owner = Owner(cls, tuple(((), position) for position in range(len(call.arrays))))
     site = f"{probe.site} (the {cls.__name__} at {join(*call.path)!r})"
-    reduce = tuple(map(reducer_of, probe.stats))
 
     def marked(part: Path, x: Any) -> Any:
         name = join(*part) if len(parts) > 1 else ""
         activation = Activation(probe, call.path, call.stacked, call.outline.root, name)
-        spec = collector.spec("act", site, reduce, owner=owner, activation=activation)
+        spec = collector.spec("act", site, probe.stats, owner=owner, activation=activation)
         emit(Recorded(spec, x), call.arrays)
         if not probe.grads or not isinstance(x, jax.core.Tracer):
             return x

@@ -5,6 +5,7 @@ fields and shapes of `WatchedState` and `OptimizerLogs` are a stored format.
 """
 
 import functools
+import itertools
 import operator
 import sys
 from collections import Counter, defaultdict
@@ -16,20 +17,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, check_count, import_extra, suggest
-from jaxlog_tracking.reducers import STATISTICS
-from jaxlog_tracking.reducers.numerics import with_automatic_sharding
-from jaxlog_tracking.rows import matches
+from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, check_count, import_extra
+from jaxlog_tracking.reducers.base import Partial, Reducer
+from jaxlog_tracking.reducers.numerics import is_float, with_automatic_sharding
 from jaxlog_tracking.tracing.hooks import is_inside_multi_steps
 from jaxlog_tracking.tracing.primitives import is_collecting
 from jaxlog_tracking.tracing.record import line_of, record_logs
-from jaxlog_tracking.tree.keys import entry_name, join, split_axis
-from jaxlog_tracking.tree.log import PackedLog, PyTree, check_split
+from jaxlog_tracking.tree.keys import entry_name, join
+from jaxlog_tracking.tree.log import PackedLog, PackedStates, PyTree, ReduceArgument, reducers_in
 from jaxlog_tracking.watching.arrays import (
     Measured,
+    Split,
+    Stats,
     arrays_in,
+    check_splits,
     check_stats,
     norm_of_norms,
+    split_axes,
+    state_of,
     statistics_of_many,
 )
 from jaxlog_tracking.watching.update_health import cosine, parts_of_adam
@@ -49,7 +54,7 @@ class Watched(NamedTuple):
     """Which arrays and statistics are logged. `init` fixes it, so that the state keeps its structure."""
 
     keys: tuple[str, ...]
-    stats: tuple[str, ...]
+    stats: Stats
     dtype: np.dtype
     # The key, axis and length of each array that is split. The axis counts from the end, as per-example
     # gradients have one more in front.
@@ -83,6 +88,26 @@ class WiderOptimizerLogs(OptimizerLogs):
     log_histogram: PackedLog | None = None
 
 
+@jax.tree_util.register_pytree_node_class
+class UnnamedLogs(tuple[PackedStates, ...]):
+    """A tuple whose indices are no part of the keys."""
+
+    _adds_no_key: ClassVar[bool] = True
+
+    def tree_flatten(self) -> tuple[tuple[PackedStates, ...], None]:
+        return tuple(self), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, logs: Sequence[PackedStates]) -> "UnnamedLogs":
+        return cls(logs)
+
+
+class OptimizerLogsWithStates(WiderOptimizerLogs):
+    """With the states of the statistics that are of all the elements in a window, such as quantiles."""
+
+    states: UnnamedLogs | None = None
+
+
 class WatchedState(eqx.Module):
     """The state of `watch_optimizer(tx)`. That of `tx` is `inner_state`, and its `Log`s keep their keys."""
 
@@ -98,9 +123,9 @@ class WatchedState(eqx.Module):
 def watch_optimizer(
     tx: Any,
     *,
-    stats: str | Sequence[str] = ("norm",),
+    stats: ReduceArgument = ("norm",),
     every: int = 1,
-    split: Mapping[str, int] | None = None,
+    split: Split = None,
     stateless: bool = False,
     health: bool = False,
 ) -> Any:
@@ -114,8 +139,7 @@ def watch_optimizer(
         stats: As for `watch`.
         every: With k, only updates k, 2k, ... are logged. A CPU or a TPU skips the work for the others. A GPU
             does it and discards the result, as a branch would make it wait for the host in every step.
-        split: For globs on the arrays' keys, the axis on which layers are stacked, as in `{"blocks/*": 0}`.
-            Each index gets keys of its own.
+        split: As for `watch`.
         stateless: Whether the values go through `record`, so that the state is exactly that of `tx`. They
             are then logged only inside `collect`, `tracker.jit` or `tracker.scan`.
         health: Whether to add the keys under `updates/` that `diagnose` tells causes apart by. `cosine_to_grads`
@@ -143,7 +167,7 @@ def watch_optimizer(
     for name, flag in (("stateless", stateless), ("health", health)):
         if not isinstance(flag, bool):
             raise JaxLogTypeError(f"{name} takes True or False; got {flag!r}.")
-    stats, every, axes = check_stats(stats), check_count("every", every, 1), _check_splits(split)
+    stats, every, axes = check_stats(stats), check_count("every", every, 1), check_splits(split)
     site = f"watch_optimizer at {line_of(sys._getframe(1))}"
 
     def init(params: Any) -> WatchedState:
@@ -196,17 +220,6 @@ def watch_optimizer(
     return kind(tx.init, update_and_record) if stateless else kind(init, update)
 
 
-def _check_splits(split: Mapping[str, int] | None) -> dict[str, int]:
-    split = {} if split is None else split
-    if not isinstance(split, Mapping) or not all(
-        isinstance(a, str) and b is not None for a, b in split.items()
-    ):
-        raise JaxLogTypeError(
-            f"split takes globs with an axis each, such as {{'blocks/*': 0}}; got {split!r}."
-        )
-    return {glob: cast(int, check_split(axis)) for glob, axis in split.items()}
-
-
 def _count(state: PyTree) -> Any:
     """The number of updates so far, from the first of the state's own counters, or `None` if it has none."""
     for path, leaf in jax.tree.leaves_with_path(state):
@@ -233,20 +246,10 @@ def _trainable(tree: PyTree) -> dict[str, Any]:
     return {key: x for key, x in arrays_in(tree).items() if jnp.issubdtype(x.dtype, np.inexact)}
 
 
-def _watched(
-    params: dict[str, Any], stats: tuple[str, ...], axes: Mapping[str, int], health: bool
-) -> Watched:
-    for glob in axes:
-        if not any(matches(key, [glob]) for key in params):
-            raise JaxLogValueError(
-                f"split names {glob!r}, which matches no array.{suggest(glob, params)} A glob has to cover an "
-                f"array's whole key, such as {next(iter(params))!r}."
-            )
-    splits = []
-    for key, x in params.items():
-        axis = next((axis for glob, axis in axes.items() if matches(key, [glob])), None)
-        if axis is not None and x.ndim:
-            splits.append((key, split_axis(key, axis, x.shape) - x.ndim, x.shape[axis]))
+def _watched(params: dict[str, Any], stats: Stats, axes: Split, health: bool) -> Watched:
+    splits = [
+        (key, at - params[key].ndim, params[key].shape[at]) for key, at in split_axes(params, axes).items()
+    ]
     wide = any(jax.dtypes.canonicalize_dtype(x.dtype) in (np.float64, np.complex128) for x in params.values())
     return Watched(tuple(params), stats, np.dtype(np.float64 if wide else np.float32), tuple(splits), health)
 
@@ -375,20 +378,21 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
 
     at = {prefix: np.array([rows.get((prefix, *part), -1) for part in parts]) for prefix in trees}
     order = []
+    finished = {stat.name: stat.over_steps for stat in reducers_in(watched.stats) if stat.over_steps}
     for prefix, tree in trees.items():
         counts = applied if prefix == "updates" else True
         add("mean", [join(prefix, "global_norm")], Measured(total[prefix][None]), counts & bool(tree))
-        for name in watched.stats:
+        for name, over_steps in finished.items():
             measured = jax.tree.map(operator.itemgetter(at[prefix]), found[name])
             add(
-                STATISTICS[name].of_window,
+                over_steps,
                 [join(prefix, key, name, index) for key, index in parts],
                 measured,
                 counts & (at[prefix] >= 0),
             )
         order += [
             join(prefix, "global_norm"),
-            *(join(prefix, key, name, index) for key, index in parts for name in watched.stats),
+            *(join(prefix, key, name, index) for key, index in parts for name in finished),
         ]
     add_ratios(["updates/global_ratio"], total["updates"][None], total["params"][None], bool(update.updates))
     add_ratios(
@@ -413,8 +417,31 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
         if update.updates_so_far is not None:
             add("last", ["updates/count"], Measured(jnp.asarray(update.updates_so_far)[None]), True)
     ranks = {key: rank for rank, key in enumerate(order)}
-    kind = WiderOptimizerLogs if "log_histogram" in columns else OptimizerLogs
-    return kind(watched, **{reducer: _packed(reducer, own, ranks) for reducer, own in columns.items()})
+    packed: dict[str, Any] = {reducer: _packed(reducer, own, ranks) for reducer, own in columns.items()}
+    if others := [stat for stat in reducers_in(watched.stats) if not stat.over_steps]:
+        states = UnnamedLogs(_packed_states(watched, stat, trees, applied) for stat in others)
+        return OptimizerLogsWithStates(watched, states=states, **packed)
+    return (WiderOptimizerLogs if "log_histogram" in columns else OptimizerLogs)(watched, **packed)
+
+
+def _packed_states(
+    watched: Watched, stat: Reducer, trees: Mapping[str, Mapping[str, Any]], applied: jax.Array
+) -> PackedStates:
+    """One statistic's state for each key of the plan. That of a missing array is empty."""
+    names: list[str] = []
+    states: list[Partial] = []
+    for (prefix, tree), key in itertools.product(trees.items(), watched.keys):
+        names += [join(prefix, key, stat.name, index) for index in watched.indices(key)]
+        axis, size = watched.split_of(key) or (None, 1)
+        if key not in tree:
+            state = state_of(jnp.zeros(size, watched.dtype), stat, 0).only(False)
+        elif axis is None:
+            state = state_of(tree[key], stat, None).map(lambda x: x[None])
+        else:
+            state = state_of(tree[key], stat, axis % tree[key].ndim)
+        state = state.map(lambda x: x.astype(watched.dtype) if is_float(x) else x)
+        states.append(state.only(applied) if prefix == "updates" else state)
+    return PackedStates(jax.tree.map(lambda *fields: jnp.concatenate(fields), *states), tuple(names))
 
 
 def _packed(reducer: str, columns: Sequence[_Columns], ranks: Mapping[str, int]) -> PackedLog:

@@ -8,7 +8,7 @@ import functools
 import importlib
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -29,6 +29,7 @@ from jaxlog_tracking.tracing.primitives import (
 )
 from jaxlog_tracking.tracing.record import line_of
 from jaxlog_tracking.tree.libraries import is_flax_module
+from jaxlog_tracking.tree.log import ReduceArgument
 from jaxlog_tracking.watching.arrays import check_stats
 from jaxlog_tracking.watching.calls import ModelOutline, Path, is_floats, run_method, running_around
 from jaxlog_tracking.watching.twins import is_module, nodes_in, twin_of
@@ -38,7 +39,7 @@ Model = TypeVar("Model")
 
 def probe(
     model: Model,
-    stats: str | Sequence[str] = ("rms",),
+    stats: ReduceArgument = ("rms",),
     *,
     modules: str | Iterable[str] | None = None,
     grads: bool = True,

@@ -1,5 +1,9 @@
 """Quantiles, logarithmic histograms and running totals, against NumPy."""
 
+import gzip
+import pickle
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -261,3 +265,17 @@ def test_a_narrow_spread_merged_on_the_device_across_a_loop_and_shards():
     with JaxLogTracker() as tracker:
         tracker.jit(step)(xs)
     check_narrow(tracker.latest, "x", xs[xs > 0.999])
+
+
+def test_a_quantile_that_the_second_release_collected_keeps_its_shape_and_merges_with_new_ones():
+    # It is what e0ae351 made of `collected(ratios)`, with NumPy arrays for leaves.
+    old = pickle.loads(
+        gzip.decompress(Path(__file__).with_name("quantile_by_e0ae351.pickle.gz").read_bytes())
+    )
+    ratios = np.linspace(0.95, 1.05, 101, dtype=np.float32)
+    collected = jax.jit(lambda x: collect(lambda x: record("x", x, "p25"))(x)[1])
+    new = collected(ratios + 0.01)
+    assert jax.tree.structure(old) == jax.tree.structure(new)
+    assert jax.tree.map(np.shape, jax.tree.leaves(old)) == jax.tree.map(np.shape, jax.tree.leaves(new))
+    assert row_of(old) == {"x": old["x"].data}
+    assert row_of(old, new)["x"] == pytest.approx(np.quantile([ratios, ratios + 0.01], 0.25), rel=0.008)

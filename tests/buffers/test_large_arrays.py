@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxlog_tracking import JaxLogError, JaxLogTracker, Log, collect, record, watch, watch_optimizer
-from jaxlog_tracking.reducers import REDUCERS, STATISTICS
+from jaxlog_tracking.reducers import REDUCERS
 from jaxlog_tracking.reducers.base import LARGE, Partial, measure, merge
 from jaxlog_tracking.tracker import channel
 
@@ -180,9 +180,9 @@ def everything(x):
     record("masked", x, NAMES, weight=x > 0)
     record("small", x[:2, :3], NAMES, weight=x[:2, :3], split=0)
     record("count", (x > 0).astype(np.int32), "sum")
-    tx = watch_optimizer(optax.sgd(1), stats=tuple(STATISTICS))
+    tx = watch_optimizer(optax.sgd(1), stats=NAMES)
     return {
-        "watch": watch(x, tuple(STATISTICS)),
+        "watch": watch(x, NAMES),
         "opt": tx.update([x, x], tx.init([x, x]))[1],
         "x": Log(x[0, 0]),
     }

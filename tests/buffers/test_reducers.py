@@ -98,7 +98,16 @@ def test_random_cases_with_x64(seed):
 
 
 def test_each_name_has_a_reducer():
-    assert set(REDUCERS) == {*SCALAR_REDUCERS, "rate", "total", "histogram", "log_histogram", "merge"}
+    of_arrays = "norm", "max_abs", "zero_fraction", "nonfinite_fraction", "checksum"
+    assert set(REDUCERS) == {
+        *SCALAR_REDUCERS,
+        *of_arrays,
+        "rate",
+        "total",
+        "histogram",
+        "log_histogram",
+        "merge",
+    }
 
 
 @pytest.mark.slow
