@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.diagnosis.training import EVALUATE_EVERY
-from jaxlog_tracking import read_run
 from jaxlog_tracking.health.diagnosis import diagnose
+from jaxlog_tracking.runs.reader import load
 
 _HARM = 0.15
 _OUTCOMES = "right", "among", "wrong", "unknown", "missed"
@@ -44,7 +44,7 @@ class Result(NamedTuple):
 
 
 def judge(folder, case, is_harmful, view, every, steps):
-    diagnosis = diagnose(read_run(folder))
+    diagnosis = diagnose(load(folder))
     first = next(iter(diagnosis.findings), None)
     if not case.causes:
         return Result(case, False, "alarm" if first else "quiet", first)
