@@ -190,7 +190,7 @@ class Reducer:
         super().__init_subclass__(**options)
         # The equality that it would inherit from a dataclass overlooks what its own `__init__` adds.
         if is_dataclass(cls) and "__init__" in vars(cls) and not {"__eq__", "__hash__"} & vars(cls).keys():
-            cls.__eq__, cls.__hash__ = Reducer.__eq__, Reducer.__hash__  # type: ignore[method-assign]
+            cls.__eq__, cls.__hash__ = Reducer.__eq__, Reducer.__hash__
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and _settings(other) == _settings(self)

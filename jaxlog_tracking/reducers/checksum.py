@@ -14,6 +14,7 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlog_tracking.reducers.base import LARGE, Fields, Reducer, Stack
@@ -97,7 +98,7 @@ class Checksum(Reducer):
 
         cut = next((at for at in range(len(axes) - 1, 0, -1) if size(axes[at:]) >= _SHORTEST_ROW), 0)
         across, along = axes[:cut], axes[cut:]
-        rows = xp.expand_dims(_wrapping_sum(_ELEMENTS.times_powers(terms, along), along), along)
+        rows = xp.expand_dims(_along(terms, along), along)
         of_elements = _ELEMENTS.times_powers(rows, across, size(along)).sum(axes, dtype=np.uint32)
         of_rows = xp.zeros_like(of_elements)
         if across:
@@ -141,18 +142,29 @@ def _scrambled_bits(x: Array) -> Array:
     return _scrambled(jax.lax.bitcast_convert_type(x, unsigned).astype(np.uint32))
 
 
-def _wrapping_sum(terms: Array, axes: Axes) -> Array:
+def _along(terms: Array, axes: Axes) -> Array:
+    """The polynomial of the elements along `axes`."""
+
     def plain(terms: Array) -> Array:
-        return terms.sum(axes, dtype=np.uint32)
+        return _ELEMENTS.times_powers(terms, axes).sum(axes, dtype=np.uint32)
 
-    def in_two_parts(terms: jax.Array) -> Array:
-        # A CPU stores all terms of a plain sum of integers first. Two sums in one operation are fused with them.
-        parts, zero = (terms & 0xFFFF, terms >> 16), np.uint32(0)
-        low, high = jax.lax.reduce(parts, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
-        return low + (high << 16)
+    def on_a_cpu(terms: jax.Array) -> Array:
+        if all(terms.shape[axis] <= _LONGEST_TABLE for axis in axes):
+            return _fused_sum(_ELEMENTS.times_powers(terms, axes), axes)
+        # A CPU is slow to look up each element's power in two tables, so there the elements are cut into lines.
+        kept = terms.ndim - len(axes)
+        flat = jnp.moveaxis(terms, axes, range(kept, terms.ndim))
+        flat = flat.reshape(*flat.shape[:kept], -1)
+        length = next(size for size in range(_LONGEST_TABLE, 0, -1) if flat.shape[-1] % size == 0)
+        lines = flat.reshape(*flat.shape[:kept], -1, length)
+        return _fused_sum(_ELEMENTS.times_powers(lines, (kept, kept + 1)), (kept, kept + 1))
 
-    return (
-        plain(terms)
-        if namespace(terms) is np or terms.size < LARGE
-        else on_one_cpu(in_two_parts, plain, terms)
-    )
+    is_small = namespace(terms) is np or terms.size < LARGE
+    return plain(terms) if is_small else on_one_cpu(on_a_cpu, plain, terms)
+
+
+def _fused_sum(terms: jax.Array, axes: Axes) -> Array:
+    """A CPU stores all terms of a plain sum of integers first. Two sums in one operation are fused with them."""
+    parts, zero = (terms & 0xFFFF, terms >> 16), np.uint32(0)
+    low, high = jax.lax.reduce(parts, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
+    return low + (high << 16)

@@ -28,6 +28,7 @@ from jaxlog_tracking.reducers.numerics import (
 
 # The values span about half of these or more, so a bin is under 1% of their range.
 BINS = 256
+_SLOTS = np.arange(BINS + 1)
 
 # Floats added one by one drift, so many weights are summed in up to this many subtotals first.
 _MAX_SUBTOTALS = 256
@@ -273,11 +274,11 @@ def bins_of(values: Array, finite: Array, low: Array, width: Array, count: int =
     return xp.where(finite, xp.clip(xp.nan_to_num(bins), 0, count - 1), count).astype(np.int32)
 
 
-def left_edges(low: Array, width: Array, count: int = BINS) -> Array:
-    """The least value that each slot can hold, on a new last axis. It is exact wherever a bin is in use."""
+def left_edges(low: Array, width: Array, slots: Array = _SLOTS) -> Array:
+    """The least value that each of these slots can hold, on a new last axis. It is exact wherever a bin is in use."""
     xp = namespace(width)
     low, width = low[..., None], xp.where(width > 0, width, 1)[..., None]
-    slots = xp.broadcast_to(xp.arange(count + 1, dtype=width.dtype), (*width.shape[:-1], count + 1))
+    slots = xp.broadcast_to(slots.astype(width.dtype), (*width.shape[:-1], len(slots)))
     if is_float(low):
         return xp.maximum((xp.floor(low / width) + slots) * width, low)
     step = xp.maximum(width, 1).astype(low.dtype)

@@ -36,6 +36,7 @@ _SHIFT = 23 - _FINE_BITS
 _COARSE = 255
 _HALF = _COARSE + (_FINE_OCTAVES << _FINE_BITS) + 1
 _LINEAR = _HALF - 1
+_SLOTS = np.arange(2 * _HALF, dtype=np.int32)
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
@@ -77,15 +78,19 @@ class Quantile(Counting):
         width = _linear_width(ends, widths.dtype, xp.where(has_values, widths, 0).max(0))
         width = xp.where((has_values & (widths == 0)).any(0), 0, width)
         merged = {name: x[None, ..., None] for name, x in ends.items()}
-        half = _slots(*_magnitudes(parts), merged, width[None, ..., None])
+        half = _slots(*_magnitudes(parts, _SLOTS[:_HALF]), merged, width[None, ..., None])
         slots = xp.concatenate([_HALF - 1 - half[..., ::-1], _HALF + half], -1)
         counts = count_slots(slots, parts["counts"], (0, slots.ndim - 1), 2 * _HALF)
         return ends | {"counts": counts, "fractional": _joined(width, fractional.any(0))}
 
     def finish(self, fields: Fields) -> Array:
+        return self.of_slots(fields, _SLOTS)
+
+    def of_slots(self, fields: Fields, used: np.ndarray) -> Array:
+        """As `finish`, for counts that have been cut down to the slots in `used`."""
         xp, dtype = namespace(fields["peak"]), fields["peak"].dtype
-        magnitudes = _magnitudes(fields)[1]
-        values = xp.concatenate([-magnitudes[..., ::-1] + 0, magnitudes], -1)
+        magnitudes = _magnitudes(fields, np.where(used < _HALF, _HALF - 1 - used, used - _HALF))[1]
+        values = xp.where(np.broadcast_to(used < _HALF, magnitudes.shape), -magnitudes + 0, magnitudes)
         if not is_float(fields["min"]):  # Small integers have a slot each, and come back as they are.
             values = xp.trunc(values)
         low, high = (fields[name].astype(dtype)[..., None] for name in ("min", "max"))
@@ -177,17 +182,17 @@ def _slots(exact: Array, floats: Array, ends: Fields, width: Array) -> Array:
     return xp.where((width > 0) | ~finite, linear, slots).astype(np.int32)
 
 
-def _magnitudes(fields: Fields) -> tuple[Array, Array]:
-    """What each slot of one sign stands for, on a new last axis: exactly if it is linear, and as a float.
+def _magnitudes(fields: Fields, used: np.ndarray) -> tuple[Array, Array]:
+    """What these slots of one sign stand for, on a new last axis: exactly if they are linear, and as floats.
 
     That is the left edge of a linear slot, and the middle of a logarithmic one, or 0 for the least exponent.
     """
     first_fine, (width, _) = _first_fine_exponent(fields), _parted(fields)
     xp = namespace(first_fine)
-    slots = xp.broadcast_to(xp.arange(_HALF, dtype=np.int32), (*first_fine.shape, _HALF))
+    slots = xp.broadcast_to(used.astype(np.int32), (*first_fine.shape, len(used)))
     fine = (slots - _COARSE + (first_fine[..., None] << _FINE_BITS)) << _SHIFT | 1 << (_SHIFT - 1)
     bits = xp.where(slots < _COARSE, xp.where(slots == 0, 0, slots << 23 | 1 << 22), fine)
     middles = bits.astype(np.int32).view(np.float32).astype(width.dtype)
-    edges = left_edges(_least_magnitude(fields), width, _LINEAR)
+    edges = left_edges(_least_magnitude(fields), width, used)
     floats = xp.where(width[..., None] > 0, edges.astype(width.dtype), middles)
     return edges, xp.where(slots == _HALF - 1, np.inf, floats)
