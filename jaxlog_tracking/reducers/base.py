@@ -57,7 +57,8 @@ class Reducer:
     """Makes one value of all the elements of all the steps in a window. Pass one as `reduce=` or `stats=`.
 
     Define `name`, `measure` and `finish`. Instances are static under `jax.jit`, so they must be hashable and
-    must not change; a frozen dataclass is the easy way.
+    must not change; a frozen dataclass is the easy way. If `finish` raises, the key is left out of its row, with
+    a warning.
 
     Attributes:
         name: Its part of the key, in a tuple of reducers.

@@ -35,7 +35,10 @@ Split: TypeAlias = int | Mapping[str, int] | None
 def watch(tree: PyTree, stats: ReduceArgument = ("norm",), *, split: Split = None) -> dict[str, Log[Any]]:
     """A flat `{key: Log}` with each statistic of each array in `tree`, and the `global_norm` of them all.
 
-    `None`, `Log` nodes, PRNG keys, empty arrays and leaves that are not arrays are skipped.
+    `None`, `Log` nodes, PRNG keys, empty arrays and leaves that are not arrays are skipped. A `uint32`
+    array whose last axis is 2 is taken for a key. Complex numbers count by their magnitude. The arithmetic is
+    scaled, so that the norm of values near 1e30 does not overflow. Under `shard_map`, each device measures its
+    own block.
 
     Args:
         tree: Parameters, gradients, activations or any other pytree.

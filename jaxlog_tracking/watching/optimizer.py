@@ -132,7 +132,7 @@ def watch_optimizer(
     """Wrap an Optax transformation, so that its state carries logs of each update.
 
     They hold statistics of the gradients as they come in, of the updates and of the parameters, the ratio of the
-    last two, and what `optax.inject_hyperparams` applied.
+    last two, and what `optax.inject_hyperparams` applied. Only floating-point and complex arrays are watched.
 
     Args:
         tx: The transformation.
@@ -141,7 +141,8 @@ def watch_optimizer(
             does it and discards the result, as a branch would make it wait for the host in every step.
         split: As for `watch`.
         stateless: Whether the values go through `record`, so that the state is exactly that of `tx`. They
-            are then logged only inside `collect`, `tracker.jit` or `tracker.scan`.
+            are then logged only inside `collect`, `tracker.jit` or `tracker.scan`, and `every` needs a count
+            of the updates in that state, as Adam and schedules have.
         health: Whether to add the keys under `updates/` that `diagnose` tells causes apart by. `cosine_to_grads`
             is positive if the updates climb the loss, and `cosine_to_params` nears -1 if they are all decay.
             `global_rms` is the step of a typical element, and `count` starts again if the state is reset. With
