@@ -1,10 +1,12 @@
 import itertools
+import json
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from jaxlog_tracking import JaxLogWarning, read_run, read_runs
+from jaxlog_tracking.cli import main
 from jaxlog_tracking.runs.sources import foreign_csv
 from tests.runs.made import contents, make_file
 
@@ -109,3 +111,11 @@ def test_a_trackers_own_seed_key_splits_nothing():
     make_file('{"format_version": 2, "status": "finished"}', "run.json")
     make_file("step,wall_time,seed\n1,5,0\n1,6,1\n", "metrics.csv")
     assert contents(".") == {"seed": {1: 1}}
+
+
+def test_show_averages_seeds_and_lists_runs_that_differ_in_more(capsys):
+    make_file("step,run,seed,x\n1,a,0,1\n1,a,1,2\n1,b,0,9\n")
+    assert main(["show", "file.csv/run=a", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["keys"]["x"]["last"] == 1.5
+    assert main(["show", "file.csv", "--json"]) == 0
+    assert [run["keys"]["x"] for run in json.loads(capsys.readouterr().out)] == [1, 2, 9]
