@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 
-from jaxlog_tracking.buffers.select import Marked, WritePart, as_jax_array, checked
+from jaxlog_tracking.buffers.select import Marked, WritePart, as_jax_array, check_key_count, checked
 from jaxlog_tracking.errors import JaxLogError, JaxLogTypeError
 from jaxlog_tracking.order import likely_place
 from jaxlog_tracking.reducers.base import Partial, measure
@@ -318,6 +318,9 @@ def _as_logs(values: Iterable[Marked]) -> dict[str, Log[Any]]:
 def _partials_of(marked: Marked) -> list[Partial]:
     """The value's state for each of its reducers, with one key axis if it is split."""
     reducers, states = reducers_in(marked.reduce), marked.value
+    if marked.split is not None:
+        whole = next(iter(states.values())) if isinstance(states, dict) else states
+        check_key_count(whole.shape[marked.split], marked.key)
     if not isinstance(states, dict):
         keep = () if marked.split is None else (marked.split,)
         states = {

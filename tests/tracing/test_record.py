@@ -336,3 +336,8 @@ def test_a_jaxpr_that_outlives_its_collector_warns():
     collect(lambda: kept.append(jax.make_jaxpr(lambda x: record("x", x))(1.0)))()
     with pytest.warns(JaxLogWarning, match="cannot be collected"):
         jax.core.eval_jaxpr(kept[0].jaxpr, kept[0].consts, 1.0)
+
+
+def test_a_split_into_too_many_keys_is_refused_at_once():
+    with pytest.raises(JaxLogError, match="keys"):
+        collect(lambda x: record("x", x, split=0))(jnp.zeros(100_000))
