@@ -319,3 +319,23 @@ def test_a_script_that_ends_without_close_finishes_its_run(client):
     """)
     assert history(client, "loss") == [(2, 0.5), (3, 2.0)]
     assert client.get_run(run_id()).info.status == "FINISHED"
+
+
+def test_a_fork_has_the_whole_curve_and_its_tags_notes_and_edits(client):
+    make_run({1: {"x": 1}, 2: {"x": 2}}, dir="parent")
+    with Driver("mlflow", fork_from="parent", start_step=1, tags=["a", "b"], notes="first") as run:
+        run.write(2, x=20)
+
+    def described():
+        stored = client.get_run(run_id())
+        tags = stored.data.tags
+        return (
+            stored.info.run_name,
+            sorted(key for key in tags if "mlflow" not in key),
+            tags["mlflow.note.content"],
+        )
+
+    assert described() == ("run", ["a", "b"], "first")
+    assert main(["edit", "run", "--untag", "a", "--name", "new", "--notes", ""]) == 0
+    assert main(["sync", "run", "--to", "mlflow"]) == 0
+    assert (described(), history(client, "x")) == (("new", ["b"], ""), [(1, 1), (2, 20)])

@@ -11,7 +11,17 @@ import pytest
 import wandb
 
 from integrations.wandb_server import connected
-from jaxlog_tracking import Histogram, Image, JaxLogError, JaxLogTracker, Row, WandbBackend, cli, read_run
+from jaxlog_tracking import (
+    Histogram,
+    Image,
+    JaxLogError,
+    JaxLogTracker,
+    Row,
+    Table,
+    WandbBackend,
+    cli,
+    read_run,
+)
 from jaxlog_tracking.backends import wandb_history
 from jaxlog_tracking.runs.format import read_manifest, write_manifest
 from tests.runs.outputs import Driver, Recorder, wait_until
@@ -203,3 +213,36 @@ def test_keys_with_special_characters_keep_the_step_axis(server):
     sent = [key for key, value in server.run.history[0].items() if value == 1]
     assert sorted(sent) == sorted(["a.b", "a%2Ab", "%2A", "a%5C.b", "_hidden", "a[0]"])
     assert [server.run.axis(key) for key in [*sent, "all mine"]] == ["step"] * 6 + ["_step"]
+
+
+def test_tags_notes_and_edits_arrive_and_leave_other_tags_alone(server, capsys):
+    train(1, WandbBackend(tags=["option"]), tags=["a", "b", "x" * 100], notes="first")
+    fields = server.run.fields
+    assert (fields["tags"][:3], len(fields["tags"][3]), fields["notes"]) == (
+        ["option", "a", "b"],
+        64,
+        "first",
+    )
+    fields["tags"] = ["from the page", *fields["tags"][:3]]
+    cli.main(
+        ["edit", "run", "--untag", "a", "--untag", "x" * 100, "--tag", "c", "--name", "new", "--notes", "two"]
+    )
+    assert "jaxlog sync run --to wandb" in capsys.readouterr().out
+    assert sync() == 0
+    assert fields["tags"] == ["from the page", "option", "b", "c"]
+    assert (fields["notes"], fields["displayName"], values(server.run)) == ("two", "new", [1])
+
+
+def test_a_fork_is_a_run_of_its_own_with_the_whole_curve(server):
+    train(1, dir="parent")
+    train(2, fork_from="parent")
+    assert [values(run) for run in server.runs.values()] == [[1], [1, 2]]
+
+
+def test_a_long_key_of_a_table_fits_the_name_of_its_artifact(server):
+    keys = ["a" * 150, "a" * 149 + "b", "deep/" * 30 + "c"]
+    with Driver(WandbBackend(id="i" * 40)) as run:
+        run.write(1, dict.fromkeys(keys, Table({"x": [1]})))
+    (row,) = server.run.history
+    assert run.notices == []
+    assert [value["_type"] for value in row.values() if isinstance(value, dict)] == ["table-file"] * 3

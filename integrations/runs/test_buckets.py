@@ -1,5 +1,6 @@
 """Runs on a bucket: s3fs against moto's server on loopback, and fsspec's own file systems where any will do."""
 
+import io
 import json
 import logging
 import os
@@ -20,7 +21,7 @@ from integrations.wandb_server import connected
 from jaxlog_tracking import Histogram, Image, JaxLogError, JaxLogTracker, JaxLogWarning, cli, read_run
 from jaxlog_tracking.runs import journal, remote, upload, writer
 from jaxlog_tracking.runs.format import read_manifest
-from tests.runs.outputs import cells, wait_until
+from tests.runs.outputs import cells, run_python, wait_until
 from tests.tracker.helpers import run_script, table
 
 
@@ -29,11 +30,23 @@ class S3:
 
     def __init__(self):
         self.puts, self.is_refusing, self.answering = [], False, threading.Event()
+        self.expired_key, self.keeps = None, None
         self.answering.set()
         self._moto = create_backend_app("s3")
 
     def __call__(self, request, respond):
         self.answering.wait()
+        if self.keeps and request["QUERY_STRING"].startswith("delete"):
+            body = request["wsgi.input"].read(int(request["CONTENT_LENGTH"]))
+            if self.keeps in body:
+                self.keeps = None
+                respond("200 OK", [])
+                return [b"<DeleteResult><Error><Code>InternalError</Code></Error></DeleteResult>"]
+            request["wsgi.input"] = io.BytesIO(body)
+        if f"Credential={self.expired_key}/" in request.get("HTTP_AUTHORIZATION", ""):
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+            respond("400 Bad Request", [])
+            return [b"<Error><Code>ExpiredToken</Code><Message>The token has expired.</Message></Error>"]
         if self.is_refusing:
             request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
             respond("403 Forbidden", [])
@@ -246,3 +259,49 @@ def test_a_reader_sees_a_flushed_run_after_every_single_upload_of_any_history(tm
         assert seen
         assert all(each == table(tracker.dir) for each in seen)
         seen.clear()
+
+
+def test_a_delete_that_fails_inside_an_answer_of_200_leaves_no_patch(s3):
+    s3.keeps = b".live/00000000"
+    with JaxLogTracker(dir="s3://bucket/careless", every=1) as tracker:
+        for _ in range(2):
+            tracker.log({"x": 1})
+            tracker.flush()
+    assert (s3.keeps, len(table(tracker.url))) == (None, 2)
+    assert [Path(name).name for name in s3.fs.find("bucket/careless")] == ["metrics.csv", "run.json"]
+
+
+def test_s3_lets_only_one_writer_create_a_claim(s3):
+    bucket = remote.Bucket("s3://bucket/claimed")
+    assert [bucket.create(".live/claims/0", writer) for writer in (b"a", b"b", b"a")] == [True, False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Cannot upload.*expired")
+@pytest.mark.guarantee
+def test_renewed_credentials_are_picked_up_by_the_writer_and_by_readers(s3, monkeypatch):
+    monkeypatch.setattr(upload, "_RETRY_SECONDS", 0.02)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "first")
+    with JaxLogTracker(dir="s3://bucket/renewed", every=1) as tracker:
+        for step in 1, 2:
+            tracker.log({"x": step})
+            tracker.flush()
+            assert len(table(tracker.url)) == step
+            monkeypatch.setenv("AWS_ACCESS_KEY_ID", "second")
+            monkeypatch.setattr(s3, "expired_key", "first")
+
+
+@pytest.mark.slow
+def test_a_forked_child_reads_a_url_that_its_parent_has_read(s3):
+    s3.fs.pipe_file("bucket/shared.csv", b"step,x\n1,2\n")
+    source = """
+        import multiprocessing
+        from jaxlog_tracking import read_run
+        def last(url):
+            return float(read_run(url).series("x")[1][-1])
+        url = "s3://bucket/shared.csv"
+        last(url)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply(last, [url]), last(url))
+    """
+    assert run_python(source).stdout == "2.0 2.0\n"

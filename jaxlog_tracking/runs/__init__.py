@@ -5,11 +5,13 @@ What a folder holds:
 - `format`: the names of the files, and the contents of `run.json`, `metrics.csv` and `media.jsonl`.
 - `config`, `origin`: the config and the record of how the run was started, both for `run.json`.
 - `incidents`: the steps in which something went wrong, in `incidents.jsonl`.
+- `edits`: a change to the name, tags and notes.
 - `summary`: each key's last, least, greatest and mean value, cached in a file.
 
 Writing, for a tracker:
 
-- `resume` chooses the folder, and creates, clears or rewinds it.
+- `resume` checks the arguments, and creates, clears or continues the folder that `places` has chosen.
+- `rewind` finds where a stored run ends, repairs it, and moves later rows to a backup. `fork` copies another run's.
 - `writer` is what the tracker calls. It takes the `lock`, and has a `folder` save the rows of each run.
 
 Reading:
@@ -21,6 +23,7 @@ Reading:
 Runs at a URL, which are always written and read through a local copy:
 
 - `upload` sends that copy, `remote` fetches it, and `journal` makes and applies the patches that travel between.
+- `live` has the names of those patches, of the writers' claims and of edits.
 
 Words that these modules share:
 

@@ -354,8 +354,8 @@ class MetricsFile:
         columns = next(csv.reader(io.StringIO(header.decode("utf-8-sig", "replace"), newline="")), [])
         if tuple(columns[:2]) != FIXED_COLUMNS:
             raise self._changed("its header does not start with step,wall_time")
-        if header.count(b'"') % 2:
-            raise self._changed("its header ends inside a quoted key")
+        if header.count(b'"') % 2 or (b"\n" in header and not header.endswith(b"\n")):
+            raise self._changed("its header is cut short")
         self.keys = [unescape_key(cell) for cell in columns[2:]]
         self.has_own_header = header == header_line(list(dict.fromkeys([*FIXED_COLUMNS, *self.keys]))[2:])
         self._start = file.tell()

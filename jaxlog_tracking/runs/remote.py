@@ -141,8 +141,11 @@ class Bucket:
         return has_patches or not all(map(journal.is_media, self.own_files()))
 
     def read(self, name: str) -> bytes:
+        """The bytes of an object that is known to have some."""
         self.fs.invalidate_cache()
-        return bytes(self.fs.cat_file(self.path(name)))
+        if not (data := self.fs.cat_file(self.path(name))):
+            raise OSError(f"{name} came back empty")
+        return bytes(data)
 
     def glob(self, pattern: str) -> list[str]:
         self.fs.invalidate_cache()
@@ -170,7 +173,7 @@ class Bucket:
     def put_again(self, name: str, source: Path) -> None:
         """`put` for an object that may exist. The old one may have the same size, so the new one is read back."""
         self.put(name, source)
-        if self.read(name) != source.read_bytes():
+        if self.fs.cat_file(self.path(name)) != source.read_bytes():
             raise OSError(f"{name} was not replaced")
 
     def create(self, name: str, data: bytes) -> bool:
@@ -355,7 +358,7 @@ class Download:
             copy_files(files, self._objects, draft := Path(scratch, "patched"))
             if not journal.apply(map(read, patches), draft):
                 damage = damage or "a file that its patches build on is cut short"
-            if (patches or damage) and self._are_leftovers(patches, files, draft):
+            if (patches or damage) and self._are_leftovers(patches, listing, files, draft):
                 copy_files(files, self._objects, draft := Path(scratch, "plain"))
                 patches, damage = [], None
             for name in live.edits_among(listing):
@@ -366,7 +369,9 @@ class Download:
             copy_files(names, draft, self.folder, os.replace)
         self.patches, self.damage = patches, damage
 
-    def _are_leftovers(self, patches: Collection[str], files: Collection[str], patched: Path) -> bool:
+    def _are_leftovers(
+        self, patches: Collection[str], listing: Collection[str], files: Collection[str], patched: Path
+    ) -> bool:
         """Whether the ordinary files already have all that the patches lead to, so that those could only cut them.
 
         A writer uploads `run.json` last. So the files are final for every start of the run that it records.
@@ -374,8 +379,14 @@ class Download:
         manifests = [name for name in journal.own_files(patched) if name.endswith(fmt.MANIFEST_FILE)]
         if not manifests or not set(manifests) <= set(files):
             return False
-        if not patches:
-            return self.bucket.writer() is None
+        if (
+            not patches
+        ):  # Without patch 0, only the claims tell. A writer that has finished has removed its own.
+            last = max(map(live.generation_of, live.patches_among(listing)))
+            claims = live.claims_among(self.bucket.entries(live.CLAIMS_DIR))
+            return live.FORMAT_2_CLAIM not in listing and all(
+                live.generation_of(name) > last for name in claims
+            )
         starts = ((_starts(patched / name), _starts(self._objects / name)) for name in manifests)
         return all(own and own == final[: len(own)] for own, final in starts)
 

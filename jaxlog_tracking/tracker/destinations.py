@@ -6,7 +6,7 @@ and incidents as ever, and drop them.
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 
@@ -16,7 +16,6 @@ from jaxlog_tracking.backends.registry import BackendArgument, resolve_backends
 from jaxlog_tracking.rows import Row
 from jaxlog_tracking.runs.config import Config
 from jaxlog_tracking.runs.incidents import Incident, read_incidents
-from jaxlog_tracking.runs.reader import latest_values
 from jaxlog_tracking.runs.upload import BucketWriter
 from jaxlog_tracking.runs.writer import RunWriter
 from jaxlog_tracking.tracing.hooks import has_backend_started
@@ -67,8 +66,12 @@ class Destinations:
     def open(self, close_at_exit: Callable[[], None]) -> list[Incident]:
         """Take up the run folder and start the mirrors. Returns the incidents that a resumed run has."""
         writer, options = self.writer, self._options
-        self.check()
-        writer.open()
+        try:
+            self.check()
+            writer.open()
+        except BaseException:
+            writer.drop_claim()  # The user may well try again with a new tracker.
+            raise
         self.totals.read_notes()
         self._note_devices()
         incidents = [each for folder in writer.folders for each in read_incidents(folder.path)]
@@ -138,20 +141,6 @@ class Destinations:
         with self.writer.finishing(self._failed, deadline):
             if delivery is not None:
                 delivery.end_close()
-
-    def stored_totals(self, keys: Collection[str]) -> list[dict[str, float]]:
-        """For each replica of a resumed run, the total that each of these keys had reached."""
-        writer = self.writer
-        stored = [
-            {key: total for key, (_, total) in latest_values(folder.path, keys, lines).items()}
-            for folder, (_, lines) in zip(writer.folders, writer.resumed_ends, strict=False)
-        ]
-        if any(stored) and (count := min(count for count, _ in writer.resumed_ends)) < writer.start_count:
-            self._notify(
-                f"The total of {', '.join(map(repr, keys))} lacks steps {count + 1} to {writer.start_count}, which no "
-                "row of the resumed run holds. Call tracker.flush() before each checkpoint."
-            )
-        return stored
 
     def _wake_mirrors(self, flush: bool = False) -> None:
         if self._delivery is not None:

@@ -2,7 +2,7 @@
 
 A resumed run goes on from each key's last cell. That cell does not say what made it, which matters at the count from
 which a run is resumed. A write or a phase there may have come after the checkpoint, and then runs again. A window
-that was flushed in mid-step holds a part of the next step. So these rows get a line in `totals.jsonl`, and so does
+that was flushed in mid-step holds only a part of its last step. So these rows get a line in `totals.jsonl`, and so does
 whatever follows them at the same count. Where even that leaves a doubt, the user is warned.
 """
 
@@ -124,7 +124,7 @@ class RunningTotals:
                 ends = [cells[SPEED_KEY]] if SPEED_KEY in cells else cells.values()
                 end = max((count for count, _ in ends), default=0)
             if end < start and (lacking := [key for key in reducers if key in cells or not end]):
-                self._warn_of_gap(lacking, end if lines else None)
+                self._warn_of_gap(lacking, end if lines or folder.manifest.resumes else None)
         for key in keys:
             if (earlier := self._stored_reducers.get(key, reducers[key])) != reducers[key]:
                 self._once(
@@ -140,10 +140,10 @@ class RunningTotals:
         if count == self._writer.start_count:
             if self._may_repeat:
                 self._ends_at_start.add((replica, key))
-            if any(each.kind == "mid-step" and each.amount for each in additions):
+            if [each.kind for each in additions if each.kind != "single"][-1:] == ["mid-step"]:
                 self._once(
-                    f"The total of {key!r} may count a part of step {count + 1} twice, because the resumed run was "
-                    "flushed in the middle of that step. Flush and save checkpoints between steps."
+                    f"The total of {key!r} has only a part of step {count}, because the resumed run was flushed in "
+                    "the middle of that step. Flush and save checkpoints between steps."
                 )
 
     def _take_back_repeat(self, replica: int, key: str, amount: float) -> None:

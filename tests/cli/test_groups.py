@@ -100,8 +100,9 @@ def test_another_key_as_x():
 def test_the_x_axis_has_the_name_of_the_step_column():
     run = load_replicas(make_file("frames,x\n1,2\n"), ["frames"])
     assert draw({"run": run}).axes[0].get_xlabel() == "frames"
-    for name, columns in [("tokens", {"x": [1], "time/count": [1]}), ("step", {"x": [1]})]:
-        fmt.write_manifest(write_run(name, columns), fmt.Manifest(step_key="tokens"))
+    for name, values in [("tokens", {"x": 1.0, "tokens": 512}), ("step", {"x": 1.0})]:
+        with JaxLogTracker(dir=name, step_key="tokens") as tracker:
+            tracker.write(values) if name == "step" else tracker.log(values)
         assert draw({"run": load_replicas(name)}).axes[0].get_xlabel() == name
 
 

@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import ml_collections
@@ -15,7 +16,7 @@ from jaxlog_tracking.buffers import select
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs import writer
 from jaxlog_tracking.runs.reader import merged_rows
-from tests.runs.outputs import cells, files, new_tracker, run_python, step, wait_until
+from tests.runs.outputs import Driver, cells, files, new_tracker, run_python, step, wait_until
 from tests.tracker.helpers import table
 
 NEW_JOB = """
@@ -183,3 +184,19 @@ def test_options_that_are_unset_on_purpose_are_null():
     with new_tracker(config=Missing(path="???", train=inner)):
         pass
     assert read_run("run").config == {"path": None, "train": {"seed": None, "lr": 0.1}}
+
+
+def test_a_slow_file_system_gets_a_pause_after_each_append(monkeypatch):
+    append, sizes = fmt.append, []
+    monkeypatch.setattr(
+        fmt,
+        "append",
+        lambda path, data, **more: sizes.append(data.count(b"\n")) or append(path, data, **more),
+    )
+    monkeypatch.setattr(writer, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(writer, "_PAUSE_SECONDS", 3600)
+    with Driver() as run:
+        for count in range(1, 21):
+            run.write(count, x=1)
+            time.sleep(0.005)  # Without the pause, the saving thread would now append this row.
+    assert (sum(sizes), len(sizes) <= 3) == (20, True)

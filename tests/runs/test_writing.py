@@ -257,3 +257,17 @@ def test_a_tracker_that_fails_before_its_first_use_changes_nothing():
         with pytest.raises(KeyError), new_tracker(**options):
             raise KeyError
     assert files() == before
+
+
+def test_step_key_and_the_order_of_keys_are_saved_and_outlive_a_resume():
+    with new_tracker(step_key="tokens") as tracker:
+        tracker.log({"tokens": 512, "loss": 1.0})
+    assert read_manifest(Path("run")).step_key == "tokens"
+    for calls in (
+        [["z", "loss"], ["z", "new", "newer", "loss", "last"]],
+        [["last", "z"], ["first", "z"], ["apart"]],
+    ):
+        with Driver(dir="ordered", resume=True) as run:
+            for keys in calls:
+                run.tracker._lifecycle.destinations.note_order(keys)
+    assert read_manifest(Path("ordered")).order == ["first", "z", "new", "newer", "loss", "last", "apart"]
