@@ -113,7 +113,7 @@ class WandbBackend(Backend):
         """The summary lists them all. An alert may reach the user's phone, so it is for a run that is going on."""
         self.run.summary[f"incidents/{incident.kind}_{incident.step}"] = describe(incident)
         if self._is_live:
-            title = "Spike" if incident.kind == "spike" else "NaN or infinity"
+            title = "NaN or infinity" if incident.kind == "nonfinite" else incident.kind.capitalize()
             self.run.alert(title, describe(incident)[:1000], level="WARN", wait_duration=_ALERT_PAUSE_SECONDS)
 
     def _log(self, row: Row, values: dict[str, object]) -> None:

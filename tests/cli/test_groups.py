@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxlog_tracking import JaxLogWarning
+from jaxlog_tracking import JaxLogTracker, JaxLogWarning
 from jaxlog_tracking.analysis.bands import Estimator
 from jaxlog_tracking.analysis.curves import curve_of
 from jaxlog_tracking.analysis.groups import group_runs, load_all
 from jaxlog_tracking.health.layers import find_layers
-from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.reader import load_replicas
 from jaxlog_tracking.views.plot import draw
 from jaxlog_tracking.views.thinning import thin
@@ -100,9 +99,10 @@ def test_another_key_as_x():
 def test_the_x_axis_has_the_name_of_the_step_column():
     run = load_replicas(make_file("frames,x\n1,2\n"), ["frames"])
     assert draw({"run": run}).axes[0].get_xlabel() == "frames"
-    for name, values in [("tokens", {"x": 1.0, "tokens": 512}), ("step", {"x": 1.0})]:
+    for name in "tokens", "step":
         with JaxLogTracker(dir=name, step_key="tokens") as tracker:
-            tracker.write(values) if name == "step" else tracker.log(values)
+            # A write before the first step has no label.
+            tracker.write({"x": 1.0}) if name == "step" else tracker.log({"x": 1.0, "tokens": 512})
         assert draw({"run": load_replicas(name)}).axes[0].get_xlabel() == name
 
 
