@@ -23,14 +23,14 @@ from jaxlog_tracking.errors import (
 )
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs import sources
+from jaxlog_tracking.runs.format import is_url
+from jaxlog_tracking.runs.live import LIVE_DIR, patches_among, url_of_folder
 from jaxlog_tracking.runs.origin import without_login
 from jaxlog_tracking.runs.reader import explaining_os_errors, run_paths
-from jaxlog_tracking.runs.remote import LIVE_DIR, Bucket, patches_among
-from jaxlog_tracking.runs.resume import is_url
+from jaxlog_tracking.runs.remote import Bucket
 from jaxlog_tracking.runs.sources import events, json_lines, wandb_folder
 
 _RUN_FILES = {fmt.MANIFEST_FILE, fmt.METRICS_FILE, fmt.MEDIA_FILE}
-_OWN_JSON_LINES = (fmt.MEDIA_FILE, fmt.LABELS_FILE, fmt.INCIDENTS_FILE, fmt.NEW_CELLS_FILE)
 _RUN_FOLDERS = {fmt.MEDIA_DIR, fmt.BACKUP_DIR, fmt.TENSORBOARD_DIR, fmt.WANDB_DIR}
 _NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)")
 
@@ -147,7 +147,9 @@ def _search_disk(path: str, fail: Callable[[JaxLogError], None]) -> list[str]:
         except JaxLogError as error:
             fail(error)
             entries = {}
-        return _listing(entries)
+        found = _listing(entries)
+        # A killed run on a mounted bucket may have nothing but its patches.
+        return found._replace(is_run=True) if LIVE_DIR in entries and url_of_folder(Path(folder)) else found
 
     if not os.path.isdir(path) and (os.path.exists(path) or sources.is_source(Path(path))):
         return [path]
@@ -224,7 +226,7 @@ def _with_files(matches: Sequence[str], folders: list[str]) -> list[str]:
         match
         for match in matches
         if match.lower().endswith((".csv", ".tsv", *json_lines.SUFFIXES))
-        and os.path.basename(match) not in _OWN_JSON_LINES
+        and os.path.basename(match) not in fmt.JSON_LINES_FILES
     ]
     return folders + [file for file in files if file not in folders and not file.startswith(inside)]
 

@@ -216,3 +216,8 @@ def test_the_fast_way_agrees_with_the_careful_one(monkeypatch):
 def test_keys_in_any_script_keep_their_spelling(encoding):
     for key in ["größe", "Δw", "損失", "точность", "µs", "val/λ", "t²", "naïve", "€/h", "‖g‖"]:
         assert contents(make_file(f"Step;{key}\n1;2\n".encode(encoding))) == {key: {1: 2}}
+
+
+def test_a_header_that_is_cut_short_after_a_key_with_a_line_break():
+    with pytest.raises(ValueError, match=r"file\.csv, line 1: the header is cut short"):
+        read_run(make_file('step,wall_time,"k,\n""1",lat'))

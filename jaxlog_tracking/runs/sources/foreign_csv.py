@@ -308,7 +308,10 @@ def _exact_cells(original: str, header: _Header) -> list[str]:
     if header.next_line == header.line + 1:
         return header.cells
     lines = itertools.islice(io.StringIO(original, newline=""), header.line - 1, None)
-    return next(csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True))
+    cells = next(csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True))
+    if len(cells) != len(header.cells):
+        raise _LineError(header.line, "the header is cut short, as it has no line break at its end.")
+    return cells
 
 
 def _grammar(mark: str, other: str) -> re.Pattern[str]:
