@@ -11,6 +11,7 @@ import pytest
 from jaxlog_tracking import Log, collect, pack_logs, record, watch, watch_optimizer
 from jaxlog_tracking.reducers.numerics import computed_bits, computed_float
 from tests.buffers.test_large_arrays import branches
+from tests.tracker.helpers import row_of
 
 
 def lowered(fn, platform, *args):
@@ -44,6 +45,21 @@ def test_watching_every_kth_update_has_no_branch_on_a_gpu():
     assert found == [0, 1, 1]
 
 
+def test_what_a_gpu_runs_in_place_of_that_branch_logs_only_every_kth_update(monkeypatch):
+    choose = jax.lax.platform_dependent
+    monkeypatch.setattr(
+        jax.lax,
+        "platform_dependent",
+        lambda *args, **ways: ways["cuda"]() if "cuda" in ways else choose(*args, **ways),
+    )
+    tx = watch_optimizer(optax.sgd(1), every=2)
+    states = [tx.init({"only_here": jnp.ones(())})]
+    for gradient in (np.nan, 3.0, 5.0):
+        states.append(tx.update({"only_here": jnp.float32(gradient)}, states[-1])[1])
+    assert row_of(*states)["grads/only_here/norm"] == 3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.int64])
 def test_a_tpu_meets_no_bitcast_of_64_bits(dtype):
     def step(x):

@@ -35,6 +35,7 @@ def test_each_bit_counts_also_in_a_zero_or_a_nan(dtype):
     assert found == [row[f"host/{at}"] for at in range(len(xs))]
 
 
+@pytest.mark.slow
 def test_booleans_nibbles_complex_and_wide_numpy_arrays_and_python_numbers():
     pairs = {
         "bool": jnp.array([[True, False], [False, True]]),
@@ -84,6 +85,7 @@ def marked(x):
     record("x", x, "checksum")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x", [X, X.ravel()], ids=["rows", "vector"])
 def test_it_is_the_same_on_one_and_on_eight_devices(x):
     auto, explicit = (jax.make_mesh((8,), ("d",), (kind,)) for kind in (AxisType.Auto, AxisType.Explicit))

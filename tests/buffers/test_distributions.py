@@ -255,6 +255,7 @@ def test_quantiles_keep_both_bounds_for_any_spread_and_any_order_of_merging():
         check_narrow({f"x/{name}": quantile_named(name).finish(state.fields) for name in PERCENTS}, "x", xs)
 
 
+@pytest.mark.slow
 def test_a_narrow_spread_merged_on_the_device_across_a_loop_and_shards():
     xs, mesh = NARROW["a ratio"], jax.make_mesh((2,), ("data",), (AxisType.Auto,))
 

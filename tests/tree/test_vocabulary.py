@@ -40,6 +40,7 @@ def check(row, key_of, xs):
     assert row[key_of("checksum")] == on_host(xs)
 
 
+@pytest.mark.slow
 def test_log_record_watch_and_probe_agree():
     def step(x):
         jax.lax.map(lambda row: record("loop", row, STATS), x)
@@ -66,6 +67,7 @@ def test_a_norm_of_numbers_of_numpy_arrays_and_of_collected_logs():
     assert row_of(*trees) == {"n": 2, "a": 10, "c/0/norm": 10, "c/0/max_abs": 12}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stateless", [False, True])
 def test_an_optimiser_that_is_watched_every_other_step(stateless):
     tx = watch_optimizer(optax.sgd(lambda _: 1.0), stats=STATS, every=2, split=0, stateless=stateless)
