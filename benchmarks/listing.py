@@ -1,4 +1,4 @@
-"""How long `jaxlog ls` takes beside reading the same runs with pandas, and how its time and memory grow.
+"""How long `jaxlog ls` and `Runs.table` take beside reading the same runs with pandas, and how time and memory grow.
 
 python -m benchmarks.listing
 
@@ -20,7 +20,14 @@ import numpy as np
 from benchmarks.harness import interleave, verdict
 from jaxlog_tracking import JaxLogTracker
 
-TARGET = 0.1
+TARGETS = {"jaxlog ls": 0.1, "table": 0.2, "table(tail)": None}  # The last has to read every run's rows.
+TABLE = """
+import sys
+from jaxlog_tracking import read_runs
+tail = float(sys.argv[2]) if sys.argv[2:] else None
+runs = read_runs(sys.argv[1])
+print(runs.table(["layer/0/norm", "layer/1/norm"], by="lr", center="iqm", band="bootstrap", tail=tail))
+"""
 PANDAS = """
 import pathlib, sys, pandas
 print(pandas.DataFrame([pandas.read_csv(path).iloc[-1] for path in pathlib.Path(sys.argv[1]).rglob("metrics.csv")]))
@@ -58,11 +65,16 @@ def output(command):
 
 def against_pandas(folder, rounds):
     commands = {"pandas": [sys.executable, "-c", PANDAS, folder], "jaxlog ls": ls(folder)}
+    commands["table"] = [sys.executable, "-c", TABLE, folder]
+    commands["table(tail)"] = [*commands["table"], "0.1"]
     seconds = interleave({name: lambda own=own: output(own) for name, own in commands.items()}, rounds)
     for name, times in seconds.items():
-        print(f"  {name:<10} {statistics.median(times):6.2f} s")
-    ratios = [ours / theirs for theirs, ours in zip(*seconds.values(), strict=True)]
-    print(verdict("jaxlog ls / pandas", statistics.median(ratios), TARGET))
+        print(f"  {name:<12} {statistics.median(times):6.2f} s")
+    for name, target in TARGETS.items():
+        ratio = statistics.median(np.divide(seconds[name], seconds["pandas"]))
+        print(
+            verdict(f"{name} / pandas", ratio, target) if target else f"       {name} / pandas: {ratio:.3f}"
+        )
 
 
 def growth(folder, rounds):

@@ -6,11 +6,18 @@ would not do, as runs get moved, and two forks share rows also when their parent
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
+from jaxlog_tracking.errors import listed
+from jaxlog_tracking.runs.format import Parent
 from jaxlog_tracking.runs.reader import StoredRun
+
+
+def parent_text(parents: Iterable[Parent | None]) -> str:
+    """Where some runs were forked, such as `base at 40`; empty if none was."""
+    return listed((f"{parent.name} at {parent.step}" for parent in parents if parent), 2, str)
 
 
 def branch_step(run: StoredRun) -> int | None:

@@ -23,7 +23,8 @@ from jaxlog_tracking.analysis.fields import (
     shared_config,
     value_of,
 )
-from jaxlog_tracking.analysis.outlines import Outline, keys_of, parent_text
+from jaxlog_tracking.analysis.forks import parent_text
+from jaxlog_tracking.analysis.outlines import Outline, keys_of
 from jaxlog_tracking.analysis.reading import Reading
 from jaxlog_tracking.analysis.standing import Standing
 from jaxlog_tracking.errors import JaxLogKeyError, listed, suggest, warn
@@ -102,7 +103,7 @@ class Line:
 
     @property
     def parents(self) -> str:
-        return parent_text(self.runs)
+        return parent_text(run.parent for run in self.runs)
 
     @property
     def tags(self) -> list[str]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jaxlog_tracking.analysis.fields import fields_of
-from jaxlog_tracking.errors import listed
 from jaxlog_tracking.rows import sort_keys
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.config import Config
@@ -74,11 +73,6 @@ def read_outlines(paths: Sequence[str | os.PathLike[str]], step_names: Sequence[
     check_step_names([outline.path for outline in outlines], step_names)
     names = run_names(found, lambda outline: (outline.name, outline.path))
     return [replace(outline, name=name) for outline, name in zip(outlines, names, strict=True)]
-
-
-def parent_text(outlines: Iterable[Outline]) -> str:
-    """Where the runs were forked, such as `base at 40`; empty if none was."""
-    return listed((f"{run.parent.name} at {run.parent.step}" for run in outlines if run.parent), 2, str)
 
 
 def keys_of(outlines: Iterable[Outline]) -> list[str]:

@@ -104,5 +104,6 @@ class Standing:
 @functools.lru_cache(maxsize=64)
 def _telling_keys(keys: tuple[str, ...]) -> list[str]:
     """The losses. A run that calls nothing a loss is judged by the keys that a table would show."""
-    losses = [key for key in keys if "loss" in key.lower()]
-    return headline_keys(losses, len(losses)) or headline_keys(keys, _KEYS_IN_PLACE_OF_A_LOSS)
+    logged = [key for key in keys if not key.startswith(("time/", "memory/"))]
+    losses = [key for key in logged if "loss" in key.lower()]
+    return headline_keys(losses, len(losses)) or headline_keys(logged, _KEYS_IN_PLACE_OF_A_LOSS)

@@ -10,10 +10,11 @@ from jaxlog_tracking.analysis.bands import Estimator
 from jaxlog_tracking.analysis.choosing import Group, as_names, group_outlines, matching
 from jaxlog_tracking.analysis.curves import x_title
 from jaxlog_tracking.analysis.fields import all_fields, differing_fields
+from jaxlog_tracking.analysis.forks import parent_text
 from jaxlog_tracking.analysis.frames import curves_frame, table_frame
 from jaxlog_tracking.analysis.keys import headline_keys, select_keys
 from jaxlog_tracking.analysis.listing import lines_of
-from jaxlog_tracking.analysis.outlines import Outline, keys_of, load_among_others, parent_text, read_outlines
+from jaxlog_tracking.analysis.outlines import Outline, keys_of, load_among_others, read_outlines
 from jaxlog_tracking.analysis.reading import Reading
 from jaxlog_tracking.errors import (
     JaxLogKeyError,
@@ -262,7 +263,7 @@ class Runs(Sequence[Run]):
     def _repr_html_(self) -> str:
         fields = differing_fields([outline.config for outline in self._outlines])
         keys, rows = headline_keys(keys_of(self._outlines), 6), []
-        parents = [parent_text([outline]) for outline in self._outlines]
+        parents = [parent_text([outline.parent]) for outline in self._outlines]
         for outline, parent in zip(self._outlines, parents, strict=True):
             step, last = outline.summary.step, outline.summary.of("last")
             cells = [outline.config.get(field, "") for field in fields] + [last.get(key, "") for key in keys]

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from jaxlog_tracking.analysis.curves import Curve, curve_of, faults_by_run, summarise_key
 from jaxlog_tracking.analysis.fields import shared_nested_config
+from jaxlog_tracking.analysis.forks import parent_text
 from jaxlog_tracking.analysis.groups import incidents_of, last_step, name_of, numbered, status_of
 from jaxlog_tracking.errors import listed
 from jaxlog_tracking.plain_text import printable
@@ -75,6 +76,8 @@ def as_text(group: Sequence[StoredRun], curves: dict[str, Curve], console: Conso
     step, ascii_only = last_step(group), console.options.ascii_only
     facts = [status_of(group)] if group[0].folder else []
     facts.append("no rows yet" if step is None else f"step {step}")
+    if parents := parent_text(run.manifest.parent for run in group):
+        facts.append(printable(f"forked from {parents}"))
     if len(group) > 1:
         facts.append(f"{len(group)} replicas (last and trend are their mean)")
     parts: list[RenderableType] = [Text.assemble((printable(name_of(group)), "bold"), ": ", ", ".join(facts))]
@@ -100,9 +103,11 @@ def as_text(group: Sequence[StoredRun], curves: dict[str, Curve], console: Conso
     for _, faults in sorted(faults_by_run(curves).items()):
         worst = min(faults.values(), key=lambda fault: (not fault.diverged, fault.step))
         keys = [key for key, fault in faults.items() if fault.diverged == worst.diverged]
-        is_left_out = any(fault.row in curves[key].left_out for key, fault in faults.items())
+        is_left_out = any(fault in curves[key].left_out_faults for key, fault in faults.items())
         outcome = "; the mean leaves it out there" if is_left_out else ""
         parts.append(Text(f"{worst}, in {listed(keys, 3, printable)}{outcome}", "bold red"))
+    if short := [name for curve in curves.values() for name in curve.unfinished]:
+        parts.append(Text(f"Unfinished, and so not in last: {listed(short, show=printable)}", "yellow"))
     if incidents := incidents_of(group):
         parts += _incident_lines(incidents)
     for key, curve in curves.items() if charts else ():
