@@ -39,10 +39,10 @@ def assert_runs_close(
     Timing columns, `rate` keys and the keys that match a glob in `ignore` are left out.
 
     >>> _ = Path("actual.csv").write_text("step,loss\n1,0.5\n2,nan\n")
-    >>> _ = Path("expected.csv").write_text("step,loss\n1,0.5001\n2,0.4\n")
+    >>> _ = Path("expected.csv").write_text("step,loss\n1,0.5\n2,0.4\n")
     >>> assert_runs_close("actual.csv", "expected.csv", rtol=1e-3)
     Traceback (most recent call last):
-    AssertionError: The runs differ (rtol=0.001, atol=1e-08):
+    AssertionError: The runs differ from step 2, first in loss (rtol=0.001, atol=1e-08):
       loss: first at step 2: nan, expected 0.4 (1 of 2 steps differ)
     """
     __tracebackhide__ = True

@@ -33,6 +33,7 @@ class Standing:
         rows_of: Callable[[int], StoredRun],
     ) -> None:
         self._summaries, self._rows_of = summaries, rows_of
+        self._known_extremes: dict[str, list[list[float]]] = {}
         self._known_usual: dict[str, float] = {}
         self.unfinished = [run for run, status in enumerate(statuses) if status in ("running", "failed")]
         self._broken = {
@@ -79,12 +80,20 @@ class Standing:
             return False
         if not math.isfinite(last := extremes[0]):
             return True
-        return abs(last) > _BLOW_UP * self._usual(key) and abs(last) > self._limit(run, key)
+        return (
+            len(self._summaries) > 1
+            and abs(last) > _BLOW_UP * self._usual(key)
+            and abs(last) > self._limit(run, key)
+        )
 
     def _extremes(self, run: int, key: str) -> list[float]:
         """The key's last, least and greatest value, or nothing if the run has none."""
-        summary = self._summaries[run]
-        return summary.values[:3, summary.keys.index(key)].tolist() if key in summary.keys else []
+        if key not in self._known_extremes:
+            self._known_extremes[key] = [
+                own.values[:3, own.keys.index(key)].tolist() if key in own.keys else []
+                for own in self._summaries
+            ]
+        return self._known_extremes[key][run]
 
     def _usual(self, key: str) -> float:
         """The greatest size that the key reaches in the median run."""

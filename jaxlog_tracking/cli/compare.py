@@ -1,4 +1,4 @@
-"""`jaxlog compare`: whether a run matches the one that was expected."""
+"""`jaxlog compare`: whether a run matches the one that was expected, and where the two part."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from jaxlog_tracking.analysis.compare import ATOL, RTOL, compare
 from jaxlog_tracking.cli.command import Command
 from jaxlog_tracking.cli.flags import RUN_HELP, add_globs
 from jaxlog_tracking.runs.reader import StoredRun, has_fixed_steps, load_replicas, run_paths
-from jaxlog_tracking.views.compare import comparison_text
+from jaxlog_tracking.views.compare import comparison_json, comparison_text
 
 
 def _add_arguments(parser: ArgumentParser) -> None:
@@ -16,12 +16,16 @@ def _add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--rtol", type=float, default=RTOL, help="relative tolerance (default: %(default)g)")
     parser.add_argument("--atol", type=float, default=ATOL, help="absolute tolerance (default: %(default)g)")
     add_globs(parser, "--ignore", help="keys to leave out, beside timing columns and rates")
+    parser.add_argument("--overlap", action="store_true", help="compare only the steps that both runs have")
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _run(args: Namespace) -> int:
     runs = _load_each([args.actual, args.expected], args.step)
-    comparison = compare(runs[args.actual], runs[args.expected], args.rtol, args.atol, args.ignore)
-    print(comparison_text(comparison))
+    comparison = compare(
+        runs[args.actual], runs[args.expected], args.rtol, args.atol, args.ignore, args.overlap
+    )
+    print((comparison_json if args.json else comparison_text)(comparison))
     return 0 if comparison.is_match else 1
 
 
@@ -33,10 +37,11 @@ def _load_each(paths: Sequence[str], step_names: Sequence[str]) -> dict[str, lis
 
 COMMAND = Command(
     name="compare",
-    summary="Exit with 0 if two runs match, and with 1 if they differ.",
+    summary="Say where two runs part. Exit with 0 if they match, and with 1 if they differ.",
     examples=[
         "jaxlog compare runs/ci expected.csv",
         "jaxlog compare runs/ci expected.csv --rtol 1e-3 --atol 1e-6 --ignore 'grads/*'",
+        "jaxlog compare runs/rerun runs/first --overlap --json",
     ],
     add_arguments=_add_arguments,
     run=_run,
