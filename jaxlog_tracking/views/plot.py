@@ -44,7 +44,10 @@ def draw(
     layers: bool = False,
     each: bool = False,
 ) -> "Figure":
-    """A figure of the runs. `runs` maps each name in the legend to a group."""
+    """A figure of the runs. `runs` maps each name in the legend to a group.
+
+    With `layers`, keys that differ only in an index make one heatmap for each group, on a shared scale.
+    """
     look = Look(estimator, smooth, log, each)
     every_run = [run for group in runs.values() for run in group]
     keys = select_keys((key for run in every_run for key in run.keys if key != x), patterns)
