@@ -54,7 +54,7 @@ class Curve:
         covered: Where each run has a value. Rows that forks share are covered by only one of them.
         lasts: The last values that count as final: those that a table would average.
         faults: What went bad. A single run has none.
-        unfinished: The names of the running or failed runs that stop short of the others.
+        unfinished: By name, the running or failed runs that stop short of the others, with their rows if they have any.
         branches: The places at which runs were forked.
         own_from: The index in `steps` before which the curves of other groups show the same rows.
     """
@@ -65,7 +65,7 @@ class Curve:
     covered: NDArray[np.bool_]
     lasts: list[float]
     faults: list[Fault]
-    unfinished: list[str]
+    unfinished: dict[str, int | None]
     branches: list[float]
     own_from: int = 0
 
@@ -125,8 +125,8 @@ class _Track(NamedTuple):
 def curve_of(runs: Sequence[StoredRun], key: str, x: str | None = None) -> Curve | None:
     """The key over the steps, or along the key `x`. `None` if no run has a value.
 
-    Each run is interpolated linearly between its values, and keeps its last one up to its last row: a key that is
-    masked, such as the return of finished episodes, has gaps although the run goes on.
+    Each run is interpolated linearly between its values, and unless it diverged keeps its last one up to its last
+    row: a key that is masked, such as the return of finished episodes, has gaps although the run goes on.
     """
     tracks = {index: track for index, run in enumerate(runs) if len((track := _track_of(run, key, x)).at)}
     if not tracks:
@@ -137,17 +137,18 @@ def curve_of(runs: Sequence[StoredRun], key: str, x: str | None = None) -> Curve
     grid = _grid(list(tracks.values()), [tracks[index] for index in sound])
     shared = shared_until(logged, key, [row for row, index in enumerate(tracks) if index not in sound])
     values, covered, branches = [], [], set()
-    for run, track, until in zip(logged, tracks.values(), shared, strict=True):
+    for (index, track), until in zip(tracks.items(), shared, strict=True):
         values.append(
             track.values if np.array_equal(track.at, grid) else np.interp(grid, track.at, track.values)
         )
-        covered.append((track.at[0] <= grid) & (grid <= track.places[-1]))
+        end = track.at[-1] if index in diverged else track.places[-1]
+        covered.append((track.at[0] <= grid) & (grid <= end))
         if math.isfinite(until):
             covered[-1] &= grid > track.place_of(until)
-        if (step := branch_step(run)) is not None:
+        if (step := branch_step(runs[index])) is not None:
             branches.add(track.place_of(step))
 
-    faults, unfinished = [], []
+    faults, unfinished = [], {}
     final = standing.at_the_end([index for index in sound if index not in diverged]) or sound
     if len(runs) > 1:
         names, rows = member_names(runs), {index: row for row, index in enumerate(tracks)}
@@ -160,7 +161,7 @@ def curve_of(runs: Sequence[StoredRun], key: str, x: str | None = None) -> Curve
             if index in rows and len(bad := steps[~np.isfinite(own)]):
                 faults.append(Fault(rows[index], number, names[number], int(bad[0]), diverged=False))
             if index in standing.unfinished and index not in final:
-                unfinished.append(names[number])
+                unfinished[names[number]] = rows.get(index)
     lasts = [float(tracks[index].values[-1]) for index in final]
     marks = sorted(filter(math.isfinite, branches))
     return Curve(logged, grid, np.array(values), np.array(covered), lasts, faults, unfinished, marks)

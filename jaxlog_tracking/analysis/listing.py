@@ -6,7 +6,7 @@ It works on outlines, so rows are read only where a `Reading` needs them. `views
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -23,7 +23,7 @@ from jaxlog_tracking.analysis.fields import (
     shared_config,
     value_of,
 )
-from jaxlog_tracking.analysis.forks import parent_text
+from jaxlog_tracking.analysis.forks import parent_text, shared_until
 from jaxlog_tracking.analysis.outlines import Outline, keys_of
 from jaxlog_tracking.analysis.reading import Reading
 from jaxlog_tracking.analysis.standing import Standing
@@ -39,7 +39,8 @@ class Cell:
         center: That of the values that count. Where none is finite, it is the first run's value.
         low: The lower edge of the band, or NaN if there are too few values for one.
         high: The upper edge.
-        values: The values that count: the finite and final ones, of runs that have not diverged unless all have.
+        values: The values that count: the finite and final ones, of runs that have not diverged unless all have. One
+            that several forks have inherited counts once.
         diverged: The names of the runs that diverged.
         unfinished: Those of the other runs that are running or have failed, whether or not they count.
         is_sound: Whether it may rank among the best. It may not if a run diverged or gave a value that is not finite,
@@ -91,6 +92,7 @@ class Line:
     config: Config
     values: list[dict[str, float]]
     steps: list[int]
+    reading: Reading
     estimator: Estimator
     _cells: dict[str, Cell | None] = field(default_factory=dict)
 
@@ -127,6 +129,7 @@ class Line:
             return None
         diverged = self.standing.diverged(key)
         final = self.standing.at_the_end([run for run in values if run not in diverged]) or list(values)
+        final = self._without_repeats(key, {run: values[run] for run in final})
         counted = [run for run in final if math.isfinite(values[run])]
         center, low, high = values[(counted or final)[0]], math.nan, math.nan
         if len(counted) > 1:
@@ -147,6 +150,20 @@ class Line:
             unfinished=[self.runs[run].name for run in self.standing.unfinished if run not in diverged],
             is_sound=not diverged and counted == final and not has_failed,
         )
+
+    def _without_repeats(self, key: str, values: dict[int, float]) -> list[int]:
+        """These runs, but only one of those that have their value from the same inherited rows."""
+        if not any(self.runs[run].parent for run in values):
+            return list(values)
+        alike, repeats = defaultdict(list), set()
+        for run, value in values.items():
+            alike[value].append(run)
+        for runs in (runs for runs in alike.values() if len(runs) > 1):
+            stored = [self.runs[run].rows() for run in runs]
+            for run, own, until in zip(runs, stored, shared_until(stored, key), strict=True):
+                if self.reading.settled_at(own, key) <= until:
+                    repeats.add(run)
+        return [run for run in values if run not in repeats]
 
 
 def lines_of(
@@ -189,7 +206,7 @@ def line_of(
     read = [reading.read(run, keys) for run in runs]
     values = [{key: own[key] for key in keys if key in own} for _, own in read]
     steps = sorted({step for step, _ in read if step is not None})
-    return Line(name, runs, shared_config([run.config for run in runs]), values, steps, estimator)
+    return Line(name, runs, shared_config([run.config for run in runs]), values, steps, reading, estimator)
 
 
 def shown_fields(lines: Sequence[Line]) -> list[str]:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxlog_tracking.analysis.keys import series_or_empty
 from jaxlog_tracking.analysis.outlines import Outline, keys_of
 from jaxlog_tracking.analysis.wording import option
 from jaxlog_tracking.errors import JaxLogKeyError, JaxLogValueError, suggest
+from jaxlog_tracking.runs.reader import StoredRun
 from jaxlog_tracking.runs.summary import check_stat
 
 _OVER_TAIL: dict[str, Callable[[Any], Any]] = {
@@ -64,6 +66,13 @@ class Reading:
                 f"No run has the key {self.at[1]!r} to find the best step by.{suggest(self.at[1], keys)}"
             )
 
+    def settled_at(self, run: StoredRun, key: str) -> int:
+        """The step after which no row has changed the key's number. The run must have one."""
+        stat, deciding = self.at or (None if self.tail else self.stat, key)
+        steps, values = series_or_empty(run, deciding)
+        best = _best_step(steps, values, stat) if stat in ("min", "max") else None
+        return int(steps[-1]) if best is None else best
+
     def read(self, outline: Outline, keys: Sequence[str]) -> tuple[int | None, dict[str, float]]:
         """The step up to which or at which the run is read, and a number for each of the keys that has one there."""
         if not self.at and not self.tail:
@@ -72,12 +81,8 @@ class Reading:
         columns = run.columns
         series = {key: own for key in keys if len((own := series_or_empty(run, key))[0])}
         if self.at:
-            steps, values = series_or_empty(run, self.at[1])
-            if not (finite := np.isfinite(values)).any():
+            if (best := _best_step(*series_or_empty(run, self.at[1]), self.at[0])) is None:
                 return None, {}
-            best = int(
-                steps[finite][values[finite].argmin() if self.at[0] == "min" else values[finite].argmax()]
-            )
             return best, {key: x for key, (at, own) in series.items() for x in own[at == best].tolist()}
         if not series:
             return None, {}
@@ -90,3 +95,10 @@ class Reading:
                 key: float(_OVER_TAIL[self.stat](own[at > start] if at[-1] > start else own[-1:]))
                 for key, (at, own) in series.items()
             }
+
+
+def _best_step(steps: NDArray[np.int64], values: NDArray[np.float64], stat: str) -> int | None:
+    """The first step with the least or the greatest finite value, if there is one."""
+    if not (finite := np.isfinite(values)).any():
+        return None
+    return int(steps[finite][values[finite].argmin() if stat == "min" else values[finite].argmax()])

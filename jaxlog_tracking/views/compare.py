@@ -24,8 +24,9 @@ def comparison_text(comparison: Comparison) -> str:
         count = len({key for pair in comparison.pairs for key in pair.keys})
         return f"The runs match in {count} key{'s' * (count > 1)} ({tolerances})."
     lines, has_replicas = [f"The runs differ ({tolerances}):"], len(comparison.pairs) > 1
-    if (pair := comparison.leading) and pair.first:
-        lines = [f"The runs differ {_place(pair.first)}{f' of {pair.name}' * has_replicas} ({tolerances}):"]
+    pair = leading = comparison.leading
+    if pair and pair.first:
+        lines = [f"The runs differ {f'in {pair.name} ' * has_replicas}{_place(pair.first)} ({tolerances}):"]
         if (unequal := pair.first_unequal) and (unequal.step, unequal.key) != (
             pair.first.step,
             pair.first.key,
@@ -45,7 +46,7 @@ def comparison_text(comparison: Comparison) -> str:
                 else "no values are left beside timing and ignored keys"
             )
             lines.append(f"{prefix}nothing to compare: {cause}")
-        lines += [prefix + line for line in _key_lines(pair)]
+        lines += [prefix + line for line in _key_lines(pair, _KEYS_SHOWN if pair is leading else 0)]
     return "\n  ".join(map(printable, lines))
 
 
@@ -96,12 +97,12 @@ def _growth_lines(growth: Growth) -> list[str]:
     return [f"The relative gap in {growth.key} is {course}.", reading]
 
 
-def _key_lines(pair: Pair) -> list[str]:
-    """The keys that differ first, and the results, such as the loss, however late they follow."""
+def _key_lines(pair: Pair, count: int) -> list[str]:
+    """The key that parts first, `count` of the earliest, and as many results, such as the loss, however late."""
     keys = [each.key for each in pair.differences]
     shown = {
-        *keys[:_KEYS_SHOWN],
-        *headline_keys(keys, _KEYS_SHOWN),
+        *keys[:count],
+        *headline_keys(keys, count),
         *([pair.first.key] if pair.first else []),
     }
     lines = [f"{each.key}: {_describe(each)}" for each in pair.differences if each.key in shown]

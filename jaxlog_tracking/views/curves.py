@@ -171,7 +171,7 @@ def _limit_bands(panel: "Axes", curves: Sequence[Curve]) -> None:
 
 
 def _draw_faults(panel: "Axes", curve: Curve, style: dict[str, Any], estimator: Estimator) -> list["Line2D"]:
-    """Draw each run that the centre leaves out. Returns entries for a legend that name the runs that are not sound."""
+    """Draw each run that the centre leaves out, and mark where unfinished ones stop. Returns entries for a legend."""
     from matplotlib.lines import Line2D
 
     style, notes = style | {"linestyle": ":", "linewidth": 1.0}, []
@@ -194,6 +194,11 @@ def _draw_faults(panel: "Axes", curve: Curve, style: dict[str, Any], estimator: 
                 note(f"{label}, not in the {estimator.center.replace('iqm', 'IQM')}")
             else:
                 note(label, "x")
-    if short := curve.unfinished:
+    for row in (row for row in curve.unfinished.values() if row is not None):
+        end = np.flatnonzero(curve.covered[row])[-1:]
+        panel.plot(
+            curve.steps[end], drawable(curve.values[row, end]), ">", color=style["color"], markersize=4
+        )
+    if short := list(curve.unfinished):
         note(f"{short[0] + ' is' if len(short) == 1 else listed_members(short) + ' are'} unfinished", ">")
     return notes

@@ -46,10 +46,11 @@ def test_a_run_that_has_ended_or_gets_the_key_late_does_not_shorten_the_curve():
         [2, 2, 1, 1, 1, 2],
         [1] * 6,
     ]
-    assert legend(read_runs("runs").plot("x", by=[], ax=Figure().add_subplot())) == [
-        "all runs (3 runs)",
-        "b is unfinished",
-    ]
+    ax = read_runs("runs").plot("x", by=[], ax=Figure().add_subplot())
+    assert (legend(ax), ax.lines[-1].get_xydata().tolist()) == (
+        ["all runs (3 runs)", "b is unfinished"],
+        [[2, 3]],
+    )
 
 
 def test_plot_draws_the_curves_on_axes_that_take_labels():
@@ -104,6 +105,26 @@ def test_a_group_counts_the_rows_that_forks_share_once():
     shutil.rmtree("runs/base")
     shutil.move("runs", "moved")
     assert read_runs("moved").curves("loss", by=[], x="tokens")["runs"].tolist() == [2, 2, 3, 3]
+
+
+@pytest.mark.usefixtures("forks")
+def test_a_table_counts_a_value_that_forks_inherited_once():
+    train("other", [0.0] * 4)
+    train("twin", [1.0] * 2, fork_from="runs/base", start_step=2)
+    runs = read_runs("runs")
+    for options in ({"stat": "max"}, {"at": ("max", "loss")}):
+        assert runs.table("loss", by=[], **options)["loss"].tolist() == [(8 + 0) / 2]
+    assert runs.table("loss", by=[])["loss"].tolist() == [(2 + 1 + 3 + 0 + 1) / 5]
+
+
+def test_a_stale_value_is_not_drawn_on_after_its_run_diverged():
+    write_run("runs/a", {"loss": [1, 1, 1], "score": [1, 2, 3]})
+    write_run("runs/b", {"loss": [1, math.nan, math.nan], "score": [5, None, None]})
+    ax = read_runs("runs").plot("score", by=[], ax=Figure().add_subplot())
+    np.testing.assert_array_equal(
+        [line.get_ydata() for line in ax.lines], [[1, 2, 3], [5, math.nan, math.nan]]
+    )
+    assert legend(ax)[1] == "b diverged at step 2, not in the mean"
 
 
 def test_forks_of_replicas_share_only_with_their_own_parent_and_outlive_one_that_diverged():

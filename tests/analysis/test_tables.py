@@ -2,7 +2,9 @@
 
 import json
 import math
+import pickle
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -256,3 +258,11 @@ def test_bad_input_is_named_in_the_words_of_python(call, message):
     with pytest.raises(JaxLogError, match=re.escape(message)) as caught:
         call(read_runs(Path("runs")))
     assert "--" not in str(caught.value)
+
+
+def test_runs_that_the_last_release_pickled_have_the_new_methods():
+    shutil.copytree(Path(__file__).parents[1] / "released/version_2", ".", dirs_exist_ok=True)
+    runs = pickle.loads(Path("objects.pickle").read_bytes())["runs"]
+    assert len(runs.where(tag="none")) == 0
+    assert runs.where(name="plain").table("loss", tail=1)["loss"].tolist() == [0.375]
+    assert set(runs.curves("loss")["name"]) == {run.name for run in runs}

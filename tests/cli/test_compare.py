@@ -156,9 +156,10 @@ def test_the_growth_of_the_gap_is_read_only_as_far_as_it_goes(loss, other, every
 
 def test_the_replica_that_parts_first_leads(jaxlog):
     def rows(*values):
-        return {step: {"x": x} for step, x in enumerate(values, 1)}
+        return {step: {"x": x, "y": x, "z": x} for step, x in enumerate(values, 1)}
 
     make_run(rows(1, 1, 2), rows(1, 2, 2), dir="a")
     make_run(rows(1, 1, 1), rows(1, 1, 1), dir="b")
-    assert lines(jaxlog)[0].startswith("The runs differ from step 2, first in x of replica_1 ")
+    assert lines(jaxlog)[0].startswith("The runs differ in replica_1 from step 2, first in x ")
+    assert len([line for line in lines(jaxlog) if line.startswith("replica_0")]) == 2  # One key, and a count.
     assert report(jaxlog)["replica"] == "replica_1"
