@@ -157,7 +157,8 @@ def _along(terms: Array, axes: Axes) -> Array:
         flat = flat.reshape(*flat.shape[:kept], -1)
         length = next(size for size in range(_LONGEST_TABLE, 0, -1) if flat.shape[-1] % size == 0)
         lines = flat.reshape(*flat.shape[:kept], -1, length)
-        return _fused_sum(_ELEMENTS.times_powers(lines, (kept, kept + 1)), (kept, kept + 1))
+        sums = _fused_sum(_ELEMENTS.times_powers(lines, (kept + 1,)), (kept + 1,))
+        return _ELEMENTS.times_powers(sums, (kept,), length).sum(kept, dtype=np.uint32)
 
     is_small = namespace(terms) is np or terms.size < LARGE
     return plain(terms) if is_small else on_one_cpu(on_a_cpu, plain, terms)
