@@ -21,10 +21,12 @@ from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 from tensorboardX.proto.summary_pb2 import HistogramProto
 from tensorboardX.record_writer import masked_crc32c
 
+from jaxlog_tracking.errors import JaxLogValueError
 from jaxlog_tracking.media import Audio, Histogram, Image, Media, Table, Text, Video
 from jaxlog_tracking.rows import Row
 from jaxlog_tracking.runs.config import flatten_config
 from jaxlog_tracking.runs.format import encode
+from jaxlog_tracking.runs.sources.events import records
 
 # The server cleans the HTML of every step at each request, which takes seconds for more.
 _MAX_CELLS = 2000
@@ -129,12 +131,9 @@ def find_row_events(paths: Iterable[Path]) -> list[RowEvent]:
 
 
 def _read_events(path: Path) -> Generator[tuple[int, Event], None, None]:
-    with open(path, "rb") as file:
-        while len(header := file.read(12)) == 12:
-            (length,) = struct.unpack("<Q", header[:8])
-            if len(body := file.read(length + 4)) < length + 4:
-                return
-            yield file.tell() - length - 16, Event.FromString(body[:-4])
+    with contextlib.suppress(JaxLogValueError):  # TensorBoard too stops reading at a damaged event.
+        for offset, data in records(path):
+            yield offset, Event.FromString(data)
 
 
 def _hparam_kinds(paths: Iterable[Path], keys: Set[str]) -> dict[str, str]:

@@ -332,7 +332,7 @@ def explaining_os_errors(path: object) -> Iterator[None]:
     except JaxLogError:
         raise
     except OSError as error:
-        raise JaxLogOSError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+        raise JaxLogOSError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
 def has_fixed_steps(path: Path) -> bool:

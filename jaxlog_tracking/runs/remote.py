@@ -42,7 +42,6 @@ from jaxlog_tracking.runs.origin import without_login
 from jaxlog_tracking.runs.places import folder_name
 from jaxlog_tracking.runs.sources.events import is_event_file
 
-LIVE_DIR, patches_among = live.LIVE_DIR, live.patches_among
 # A client may retry for minutes before it admits that nobody answers.
 REACH_SECONDS = 20.0
 _ATTEMPTS = 5
@@ -333,19 +332,22 @@ class Download:
             return False
         if (files, set(listing)) != (self.files, self._live):
             media = files.keys() - before
-            self.bucket.get({name: self.folder / name for name in media - self.files.keys()})
+            self._get({name: files[name] for name in media - self.files.keys()}, self.folder)
             self._assemble(before, listing, media)
             self.files, self._live = files, set(listing)
         return True
 
     def _fetch(self, versions: Mapping[str, Version]) -> None:
         new = {name: version for name, version in versions.items() if self._fetched.get(name) != version}
-        self.bucket.get({name: self._objects / name for name in new})
-        for name, version in new.items():
-            self._fetched.pop(name, None)
-            if version.size not in (None, (self._objects / name).stat().st_size):
+        self._fetched = {name: version for name, version in self._fetched.items() if name not in new}
+        self._get(new, self._objects)
+        self._fetched |= new
+
+    def _get(self, versions: Mapping[str, Version], folder: Path) -> None:
+        self.bucket.get({name: folder / name for name in versions})
+        for name, version in versions.items():
+            if version.size not in (None, (folder / name).stat().st_size):
                 raise FileNotFoundError(f"{name} is no longer as it was listed")
-            self._fetched[name] = version
 
     def _assemble(self, files: Collection[str], listing: Collection[str], media: set[str]) -> None:
         def read(name: str) -> bytes:

@@ -7,6 +7,7 @@ for `resume=True`. Both report a `Progress`, which says where the existing rows 
 
 import copy
 import os
+import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -108,10 +109,10 @@ class FolderSetup:
     def inspect(self) -> list[Progress]:
         """Where each run would go on from. Raises if the arguments do not fit what is in the folder."""
         found = fmt.run_folders(self.dir)
-        if (url := live.url_of_folder(self.dir)) and not self.url:
+        if (url := live.url_of_folder(self.dir)) and not self.url and not self.overwrite:
             raise RunExistsError(
                 f"{self.dir} holds a run that was written through a URL, and part of it is in {live.LIVE_DIR}/. To "
-                f"resume or overwrite it, pass that URL as dir, or {url!r}."
+                f"resume it, pass that URL as dir, or {url!r}."
             )
         if not found or self.overwrite:
             return self.fork.inspect() if self.fork else [Progress()]
@@ -150,6 +151,8 @@ class FolderSetup:
                 "earlier rows are elsewhere, pass that folder as fork_from to branch off, or as dir to replace its "
                 "later rows."
             )
+        if self.overwrite and live.url_of_folder(self.dir):
+            shutil.rmtree(self.dir / live.LIVE_DIR, ignore_errors=True)
         for folder in fmt.run_folders(self.dir) if self.overwrite else ():
             remove_run(folder)
             if folder not in (self.dir, *self._folders) and not any(folder.iterdir()):
@@ -251,6 +254,3 @@ class FolderSetup:
                 "replica, or a single one for all."
             )
         return [snapshot_config(one) for one in config]
-
-
-is_url = fmt.is_url

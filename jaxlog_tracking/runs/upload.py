@@ -189,8 +189,8 @@ class BucketWriter(RunWriter):
         self._check_is_whole(is_ahead)
         try:
             return self._setup.at(self._dir if is_ahead else self._found.folder).inspect()
-        except JaxLogValueError as error:
-            raise JaxLogValueError(str(error).replace(str(self._found.folder), str(self._bucket))) from None
+        except (JaxLogValueError, RunExistsError) as error:
+            raise type(error)(str(error).replace(str(self._found.folder), str(self._bucket))) from None
 
     def _check_is_free(self) -> None:
         if not self._setup.overwrite and self._bucket.holds_run():
@@ -304,7 +304,8 @@ class BucketWriter(RunWriter):
         super().flush()
         if not self.folders:  # Another process is the writer.
             return
-        request = self._awaited = self._request_upload()
+        with self._changed:  # An attempt that fails at once must already see that it is awaited.
+            request = self._awaited = self._request_upload()
         seconds = self._timeout if timeout is None else min(timeout, self._timeout)
         # After one flush has timed out in an outage, later ones wait for one attempt only, so that training goes on.
         is_down = self._uploaded < self._given_up

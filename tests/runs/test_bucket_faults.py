@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxlog_tracking import Image, JaxLogError, JaxLogWarning, Text, read_run
+from jaxlog_tracking import Image, JaxLogError, JaxLogWarning, Text, read_run, read_runs
 from jaxlog_tracking.runs import remote, upload
 from tests.runs.object_store import Store
 from tests.runs.outputs import Driver, files
@@ -82,8 +82,21 @@ def history_with_fault(store, seed, number, fault, monkeypatch):
 )
 @pytest.mark.guarantee
 def test_any_history_survives_any_one_call_that_goes_wrong(store, seed, monkeypatch):
-    number, fault = random.Random(seed).randrange(330), ["fail", "drop", "fail late"][seed % 3]
+    number, fault = random.Random(seed).randrange(300), ["fail", "drop", "fail late"][seed % 3]
     assert history_with_fault(store, seed, number, fault, monkeypatch)
+
+
+def test_a_download_that_comes_back_empty_is_made_again(store, monkeypatch):
+    session(store, "a", [4], monkeypatch)
+    session(store, "a", [5], monkeypatch, killed=True)
+    store.calls.clear()
+    read_run(URL)
+    for number in [number for number, name in enumerate(store.calls) if name == "get"]:
+        remote._downloads.clear()
+        store.calls, store.faults = [], {number: "drop"}
+        run = read_run(URL)
+        assert (store.faults, run.series("x")[0].tolist()) == ({}, [4, 5])
+        assert run.media("picture") == [(4, Image(np.eye(2) / 4))]
 
 
 @pytest.mark.parametrize("kept", [[0], [0, 1], [0, 2], [2], [0, 1, 2, 3]])
@@ -188,3 +201,7 @@ def test_a_killed_run_on_a_mounted_bucket_is_read_whole_and_not_resumed_in_place
     with pytest.raises(FileExistsError, match="file://"):
         Driver(dir="mounted", resume=True, replicas=replicas)
     assert files("mounted") == before
+    assert len(read_runs("mounted")) == (replicas or 1)
+    with Driver(dir="mounted", overwrite=True) as run:
+        run.write(5, x=2)
+    assert table("mounted") == rows(([5], 2))

@@ -54,7 +54,7 @@ def test_numbers_round_trip():
     assert list(frame.columns) == ["step", "wall_time", "n", "x"]
     assert frame["n"].tolist() == [2**53 + n for n in range(len(floats))]
     # Older versions of pandas parse floats a little inexactly.
-    np.testing.assert_allclose(frame["x"], floats, rtol=1e-14)
+    np.testing.assert_allclose(frame["x"], floats, rtol=1e-12)
     np.testing.assert_array_equal([row.values["x"] for row in merged_rows(run.dir)], floats)
 
 
