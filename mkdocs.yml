@@ -37,13 +37,12 @@ nav:
           - reference/stateful.md
       - Runs:
           - reference/runs.md
+          - reference/sources.md
           - reference/diagnosis.md
           - reference/guarantees.md
-          - reference/buckets.md
           - reference/run-folder.md
       - Backends:
           - reference/backends.md
-          - reference/mlflow.md
           - reference/custom-backends.md
       - reference/architecture.md
 

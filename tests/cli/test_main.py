@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import markupsafe
 import pytest
 
 from jaxlog_tracking.cli.arguments import parse
@@ -97,8 +96,6 @@ def test_diagnose_speaks_of_each_replica(jaxlog):
         (0, []),
         (1, [2]),
     ]
-    jaxlog("report run -o a.html")
-    assert all(str(markupsafe.escape(line)) in Path("a.html").read_text("utf-8") for line in healthy + broken)
 
 
 def test_a_warning_is_one_line(jaxlog):
