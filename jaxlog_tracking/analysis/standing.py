@@ -36,14 +36,17 @@ class Standing:
         self._known_extremes: dict[str, list[list[float]]] = {}
         self._known_usual: dict[str, float] = {}
         self.unfinished = [run for run, status in enumerate(statuses) if status in ("running", "failed")]
-        self._broken = {
-            run: key
-            for run, status in enumerate(statuses)
-            if (key := self._broken_by(run, status)) is not None
-        }
+        # A run on its own has no others to have blown up beside. Most lines of a long listing are settled by this.
+        self._is_sound = len(summaries) == 1 and bool(np.isfinite(summaries[0].values[0]).all())
+        causes = (
+            self._broken_by(run, status) for run, status in enumerate(() if self._is_sound else statuses)
+        )
+        self._broken = {run: key for run, key in enumerate(causes) if key is not None}
 
     def diverged(self, key: str) -> dict[int, str]:
         """The runs that diverged in this key, each with the key that shows it: this one, or else a loss."""
+        if self._is_sound:
+            return {}
         own = {run: key for run in range(len(self._summaries)) if self._ends_badly(run, key)}
         return dict(sorted((self._broken | own).items()))
 
@@ -80,11 +83,7 @@ class Standing:
             return False
         if not math.isfinite(last := extremes[0]):
             return True
-        return (
-            len(self._summaries) > 1
-            and abs(last) > _BLOW_UP * self._usual(key)
-            and abs(last) > self._limit(run, key)
-        )
+        return abs(last) > _BLOW_UP * self._usual(key) and abs(last) > self._limit(run, key)
 
     def _extremes(self, run: int, key: str) -> list[float]:
         """The key's last, least and greatest value, or nothing if the run has none."""

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from rich.cells import cell_len
 
 from jaxlog_tracking.analysis.bands import Band, Estimator
@@ -84,11 +83,8 @@ def listing_json(lines: Sequence[Line], is_grouped: bool) -> str:
         extras: dict[str, object] = {
             "tags": line.tags,
             "parent": run.parent and vars(run.parent) | {"path": str(run.parent.path)},
+            "diverged": [key for key in values if line.standing.diverged(key)],
         }
-        if not np.isfinite(
-            run.summary.values[0]
-        ).all():  # On its own, a run diverges only by such a last value.
-            extras["diverged"] = [key for key in values if line.standing.diverged(key)]
         return {
             "name": run.name,
             "status": run.status,

@@ -1,6 +1,7 @@
 """Groups, bands, other x axes, layers and thinning, which `plot` and `report` share."""
 
 import math
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -149,3 +150,17 @@ def test_a_wide_interval_does_not_flatten_the_curves():
         write_run(f"two/{name}", {"loss": losses}, config={"lr": 1})
     figure = draw(group_runs(load_all(["two"]), ["lr"]), estimator=Estimator("mean", "ci"))
     assert figure.axes[0].get_ylim() == (-1, 7)
+
+
+def test_the_commands_choose_read_and_draw_without_pandas(jaxlog, monkeypatch):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    configs = [{"sizes": [width, 1], "seed": seed} for width in (8, 16) for seed in range(2)]
+    make_run(*({1: {"x": 0}, 2: {"x": x}} for x in (2, 4, 6, 10)), config=configs)
+    jaxlog("plot run -o a.png --where sizes.0=16 --group-by '*' --each --band bootstrap")
+    assert [line.get_ydata().tolist() for line in figures[0].axes[0].lines] == [[0, 6], [0, 10], [0, 8]]
+    printed = jaxlog("ls run --group-by sizes.0 --tail 1 --band range")
+    assert [line.rpartition("  ")[2] for line in printed.out.splitlines()[1:]] == ["1.5 [1, 2]", "4 [3, 5]"]
+    assert printed.err == "Values: mean of the last 100%, then the mean and range over each group.\n"
+    assert "Add --band bootstrap" in jaxlog("ls run --strata seed", 2).err
