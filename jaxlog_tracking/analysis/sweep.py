@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     import pandas
     from matplotlib.axes import Axes
 
+    from jaxlog_tracking.views.page.notebook import Shown
+
 
 class Runs(Sequence[Run]):
     """The runs that `read_runs` found, as a sequence of `Run`.
@@ -203,6 +205,15 @@ class Runs(Sequence[Run]):
         chosen, runs = select_keys(keys_of(self._outlines), as_names(keys, "keys")), self._stored_runs()
         named = {group.name: [runs[index] for index in group.members] for group in groups}
         return draw_on_axes(ax, named, chosen, x, Look(estimator, smooth, log, each))
+
+    def show(self) -> "Shown":
+        """The page of `jaxlog serve` for these runs, which a notebook shows in a frame. Its `url` opens it in a tab.
+
+        It follows the runs on disk until the kernel ends. The browser has to reach the kernel's loopback address.
+        """
+        from jaxlog_tracking.views.page.notebook import show
+
+        return show([outline.path for outline in self._outlines], self._step_names)
 
     def summary(self, stat: str = "last") -> "pandas.DataFrame":
         """A row per run, with the columns `name`, `status`, `step`, `config/<field>`, and one for each key.

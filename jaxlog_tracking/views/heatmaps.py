@@ -1,5 +1,7 @@
 """The layer-by-step heatmap, which shows one key of all layers at once, and its colour scale."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +10,12 @@ from numpy.typing import NDArray
 
 from jaxlog_tracking.analysis.bands import Estimator
 from jaxlog_tracking.analysis.curves import Curve
-from jaxlog_tracking.views.thinning import drawable, thin_columns
+from jaxlog_tracking.health.layers import find_layers
+from jaxlog_tracking.views.thinning import drawable, spacing_of, thin_columns
+
+_RANKED = re.compile(
+    r"(?<![a-z])(top|at|k|pass|acc|accuracy|recall|precision|hits?|ndcg|bleu|rouge)[_/.]\*", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -20,8 +27,19 @@ class Heatmap:
     values: NDArray[np.float64]
 
 
+def layer_stacks(keys: Sequence[str]) -> dict[str, dict[int, str]]:
+    """Those of `find_layers` whose index is a layer's, and not the k of a metric.
+
+    >>> list(layer_stacks(["top_1", "top_5", "eval/recall_at_1", "eval/recall_at_2", "act/1/rms", "act/5/rms"]))
+    ['act/*/rms']
+    """
+    return {
+        title: stack for title, stack in find_layers(keys).items() if 0 in stack or not _RANKED.search(title)
+    }
+
+
 def heatmap_of(curves: Mapping[int, Curve | None], estimator: Estimator, columns: int) -> Heatmap | None:
-    """The centre of each layer's curve, in at most so many columns. `None` if no layer has a curve."""
+    """The centre of each layer's curve, in about so many columns. `None` if no layer has a curve."""
     logged = {layer: curve for layer, curve in curves.items() if curve}
     if not logged:
         return None
@@ -30,10 +48,17 @@ def heatmap_of(curves: Mapping[int, Curve | None], estimator: Estimator, columns
     for row, curve in zip(values, logged.values(), strict=True):
         center, at = drawable(curve.band(estimator).center), np.searchsorted(steps, curve.steps)
         row[at] = np.where(np.isfinite(center), center, np.inf)
-    starts, cells = thin_columns(values, columns)
-    margins = np.diff(steps)[[0, -1]] if len(steps) > 1 else (1, 1)
-    around = np.concatenate([[steps[0] - margins[0]], steps, [steps[-1] + margins[1]]])
-    return Heatmap(list(logged), (around[:-1] / 2 + around[1:] / 2)[[*starts, len(steps)]], cells)
+    spacing = spacing_of(steps)
+    # Each stretch of steps that were logged is thinned alone, and an empty column stands between two of them.
+    parts = np.split(np.arange(len(steps)), np.flatnonzero(np.diff(steps) > 2 * spacing) + 1)
+    edges, cells = [], []
+    for part in parts:
+        own = steps[part]
+        starts, thinned = thin_columns(values[:, part], math.ceil(columns * len(part) / len(steps)))
+        around = np.concatenate([[own[0] - spacing], own, [own[-1] + spacing]])
+        edges.append((around[:-1] / 2 + around[1:] / 2)[[*starts, len(own)]])
+        cells += [thinned, np.full((len(logged), 1), np.nan)]
+    return Heatmap(list(logged), np.concatenate(edges), np.hstack(cells[:-1]))
 
 
 def colour_range(heatmaps: Sequence[Heatmap], log: bool = False) -> tuple[float, float, bool]:
