@@ -44,7 +44,7 @@ def test_curves_are_thinned_to_fit_and_keep_their_spikes(jaxlog, monkeypatch):
     assert 220_000 < Path("a.html").stat().st_size <= 260_000
     steps, kept = rows_of(answers := embedded(), "k/4", 1)
     assert (steps[kept.argmax()], len(rows_of(answers, "loss", 1)[0])) == (1777, 4000)
-    np.testing.assert_allclose(kept, values[1, 4, steps - 1], rtol=5e-5)
+    np.testing.assert_allclose(kept, values[1, 4, steps - 1], rtol=1e-4)
 
     monkeypatch.setattr(report, "MAX_BYTES", 0)
     jaxlog("report runs -o a.html")
@@ -59,7 +59,7 @@ def test_rounded_values_keep_the_digits_in_which_they_differ(jaxlog, monkeypatch
     }
     monkeypatch.setattr(report, "MAX_BYTES", 0)
     jaxlog(f"report {write_run('run', {key: own.tolist() for key, own in columns.items()})} -o a.html")
-    for key, tolerance in {"near": 1e-8, "far": 5e-5, "count": 0}.items():
+    for key, tolerance in {"near": 1e-8, "far": 1e-4, "count": 0}.items():
         steps, kept = rows_of(embedded(), key, 0)
         np.testing.assert_allclose(kept, columns[key][steps - 1], rtol=tolerance)
 

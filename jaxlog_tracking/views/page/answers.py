@@ -76,8 +76,11 @@ class Answers:
             for own, (line, title) in zip(lines, found, strict=True):
                 own.append(line and line.part(zoom, stretches))
                 titles[title] = None
+        outlines = [self._watch.run(run).outline for group in groups for run in group]
+        if x not in ("", "wall_time") and (lacking := sum(x not in own.summary.keys for own in outlines)):
+            notes[f"Runs without this x axis, which are left out: {lacking}."] = None
         facts = {"xTitle": " / ".join(filter(None, titles)) or x or "step", "hasWholeSteps": not x}
-        return [{"lines": own, "notes": list(notes)[:1], **facts} for own in lines]
+        return [{"lines": own, "notes": list(notes)[-3:], **facts} for own in lines]
 
     def _line(
         self, group: Sequence[int], key: str, x: str | None, smooth: float

@@ -29,13 +29,13 @@ MEDIA_BYTES = 10_000_000
 HISTOGRAM_BYTES = 3_000_000
 INCIDENT_BYTES = 2_000_000
 # A curve keeps about this many points even if the file then grows beyond MAX_BYTES.
-LEAST_POINTS = 300
+LEAST_POINTS = 200
 # Of all runs of one key. A browser takes too long to draw more.
 _MOST_POINTS = 400_000
 _MEDIA_STEPS, _HISTOGRAM_STEPS = 64, 100
-_BYTES_PER_POINT = 3.5
-# A key that has no heatmap gets this many times the room of one that has.
-_PREFERENCE = 10
+_BYTES_PER_POINT = 4.4
+# A key that has no heatmap gets this many times the room of one that has. The first few are sure to get it.
+_PREFERENCE, _LEADING_KEYS = 10, 8
 
 
 class Report:
@@ -148,8 +148,10 @@ class Report:
         counts, runs = rows.counts, len(self._runs)
         weights = {key: 1 if key in stacked else _PREFERENCE for key in counts}
         # Each key is owed its least, and what lies beyond that is shared by weight.
+        leading = [key for key in shown if key not in stacked][:_LEADING_KEYS]
+        points = dict.fromkeys(counts, LEAST_POINTS) | dict.fromkeys(leading, _PREFERENCE * LEAST_POINTS)
         least = {
-            key: min(count, LEAST_POINTS * runs) * _BYTES_PER_POINT + 500 for key, count in counts.items()
+            key: min(count, points[key] * runs) * _BYTES_PER_POINT + 500 for key, count in counts.items()
         }
         spare, claims = room - sum(least.values()), sum(weights.values())
         for key in sorted(counts, key=lambda key: counts[key] / weights[key]):

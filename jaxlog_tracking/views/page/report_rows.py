@@ -23,7 +23,7 @@ from jaxlog_tracking.views.page.catalog import Options
 from jaxlog_tracking.views.page.lines import WholeLine, whole_line
 from jaxlog_tracking.views.thinning import evenly, spacing_of, thin
 
-_DIGITS, _BITS = 4, 15
+_DIGITS, _BITS = 4, 14
 
 
 class ReportRows:

@@ -58,12 +58,15 @@ async function diagnoseAll() {
     const age = (/** @type {Run} */ run) => diagnoses.get(run.id)?.version ?? -1;
     const [run] = diagnosed.drawn.flatMap(({ ticked }) => ticked).filter((each) => age(each) !== each.version)
       .sort((a, b) => age(a) - age(b) || b.incidents - a.incidents);
+    const start = performance.now(), isRepeat = run && diagnoses.has(run.id);
     if (run) await fetchDiagnosis(diagnosed, run);
     if (!run || performance.now() > arranged + 200) {
       arrangeCards(diagnosed);
       arranged = performance.now();
     }
     if (!run) break;
+    // A live run changes all the time, and diagnosing it again must leave the server time for the charts.
+    if (isRepeat) await new Promise((done) => setTimeout(done, Math.min(2 * (performance.now() - start), 1000)));
   }
   isDiagnosing = false;
 }

@@ -82,6 +82,8 @@ async function reportCurves({ groups, keys: wanted, x, smooth }) {
         return null;
       }
     });
+    const lacking = members.flat().filter((run) => x && x !== "wall_time" && !keys.get(x)?.runs[run.id]).length;
+    if (lacking) notes.add(`Runs without this x axis, which are left out: ${lacking}.`);
     const longest = members.flat().flatMap((run) => stored?.runs[run.id] ?? []).sort((a, b) => b.rows - a.rows)[0];
     const thinned = longest?.stretch &&
       `Thinned to about ${Number(longest.y.length.toPrecision(2))} of ${
@@ -90,7 +92,7 @@ async function reportCurves({ groups, keys: wanted, x, smooth }) {
     const xTitle = x === "wall_time" ? "seconds since the first row" : x || stepTitle;
     return {
       lines,
-      notes: [thinned || "", ...notes].filter(Boolean).slice(0, 4),
+      notes: [thinned || "", ...[...notes].slice(-3)].filter(Boolean),
       xTitle,
       hasWholeSteps: !x,
       digits: stored?.digits,
