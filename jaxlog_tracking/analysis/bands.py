@@ -1,7 +1,7 @@
 """Summarising a group of runs at each step: the centre of their values, such as the mean, and a band around it."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,18 +65,16 @@ class Estimator:
     def check_groups(self, groups: Sequence[Sequence[Config]]) -> None:
         """Raise if no run has the strata, and warn if a group is too small for its band. A run is its flat config."""
         find_fields(self.strata, [config for group in groups for config in group])
-        self.check_sizes(map(len, groups))
-        if any(len(runs) == 1 for group in groups if len(group) > 1 for runs in self._strata_of(group)):
-            warn(
-                f"In a group, only one run has some value of {listed(self.strata)}. A bootstrap cannot tell how such "
-                "runs vary, so that group has no band."
-            )
-
-    def check_sizes(self, sizes: Iterable[int]) -> None:
+        sizes = map(len, groups)
         if self == Estimator("median", "ci") and any(1 < size < _RUNS_FOR_MEDIAN_INTERVAL for size in sizes):
             warn(
                 f"A 95% interval of a median takes {_RUNS_FOR_MEDIAN_INTERVAL} runs, so smaller groups have no "
                 f"band. Try {option('band', 'range')}."
+            )
+        if any(len(runs) == 1 for group in groups if len(group) > 1 for runs in self._strata_of(group)):
+            warn(
+                f"In a group, only one run has some value of {listed(self.strata)}. A bootstrap cannot tell how such "
+                "runs vary, so that group has no band."
             )
 
     def estimate(

@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -115,10 +115,6 @@ def find_fields(names: Iterable[str], configs: Sequence[Config], others: Iterabl
         raise JaxLogKeyError(f"No run has the config field {name!r}.{hint}")
 
     return list(map(find, names))
-
-
-def find_field(name: str, fields: Collection[str]) -> str:
-    return find_fields([name], [dict.fromkeys(fields)])[0]
 
 
 def is_seed(field: str) -> bool:

@@ -199,10 +199,9 @@ def line_of(
     name: str,
     runs: list[Outline],
     keys: Sequence[str],
-    reading: Reading | str,
-    estimator: Estimator = Estimator(),  # noqa: B008
+    reading: Reading,
+    estimator: Estimator,
 ) -> Line:
-    reading = Reading(reading) if isinstance(reading, str) else reading
     read = [reading.read(run, keys) for run in runs]
     values = [{key: own[key] for key in keys if key in own} for _, own in read]
     steps = sorted({step for step, _ in read if step is not None})

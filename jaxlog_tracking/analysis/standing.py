@@ -69,7 +69,7 @@ class Standing:
     def _broken_by(self, run: int, status: str | None) -> str | None:
         """The key whose end shows that the whole run diverged, if there is one."""
         summary = self._summaries[run]
-        telling = _telling_keys(tuple(summary.keys))
+        telling = telling_keys(tuple(summary.keys))
         bad = [key for key in telling if self._ends_badly(run, key)]
         if bad and len(bad) == len(telling):
             return bad[0]
@@ -110,7 +110,7 @@ class Standing:
 
 
 @functools.lru_cache(maxsize=64)
-def _telling_keys(keys: tuple[str, ...]) -> list[str]:
+def telling_keys(keys: tuple[str, ...]) -> list[str]:
     """The losses. A run that calls nothing a loss is judged by the keys that a table would show."""
     logged = [key for key in keys if not key.startswith(("time/", "memory/"))]
     losses = [key for key in logged if "loss" in key.lower()]

@@ -11,12 +11,10 @@ from jaxlog_tracking.analysis.curves import curve_of, curves_of_groups, x_title
 from jaxlog_tracking.analysis.groups import configs_of
 from jaxlog_tracking.analysis.keys import select_keys
 from jaxlog_tracking.errors import JaxLogValueError, import_extra, listed, warn
-from jaxlog_tracking.health.layers import find_layers
 from jaxlog_tracking.plain_text import printable, shortened
 from jaxlog_tracking.runs.reader import StoredRun
-from jaxlog_tracking.views.curves import COLOURS as COLOURS
 from jaxlog_tracking.views.curves import Look, add_legend, draw_curves, style_of
-from jaxlog_tracking.views.heatmaps import Heatmap, colour_range, heatmap_of
+from jaxlog_tracking.views.heatmaps import Heatmap, colour_range, heatmap_of, layer_stacks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,7 +49,7 @@ def draw(
     look = Look(estimator, smooth, log, each)
     every_run = [run for group in runs.values() for run in group]
     keys = select_keys((key for run in every_run for key in run.keys if key != x), patterns)
-    title, stacks = x_title(every_run, x), find_layers(keys) if layers else {}
+    title, stacks = x_title(every_run, x), layer_stacks(keys) if layers else {}
     stacked = {key for stack in stacks.values() for key in stack.values()}
     keys = [key for key in keys if key not in stacked]
     if (count := len(keys) + len(stacks) * len(runs)) > MAX_PANELS:

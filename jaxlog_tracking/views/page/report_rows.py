@@ -16,7 +16,7 @@ from jaxlog_tracking.analysis.curves import x_title
 from jaxlog_tracking.analysis.forks import branch_step, shared_until
 from jaxlog_tracking.analysis.keys import series_or_empty
 from jaxlog_tracking.analysis.outlines import outline_of
-from jaxlog_tracking.analysis.standing import _telling_keys as telling_keys
+from jaxlog_tracking.analysis.standing import telling_keys as telling_keys
 from jaxlog_tracking.runs.reader import StoredRun
 from jaxlog_tracking.views.page.answers import Answers
 from jaxlog_tracking.views.page.catalog import Options
