@@ -6,7 +6,8 @@ nothing is worked out until it is asked for.
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,9 +15,11 @@ import numpy as np
 
 from jaxlog_tracking.buffers.fold import FetchedCalls, Totals
 from jaxlog_tracking.buffers.pack import KeyGroup, Layout
+from jaxlog_tracking.reducers.base import Partial, collapse
 from jaxlog_tracking.reducers.histogram import Counting
 from jaxlog_tracking.reducers.quantiles import Quantile
 from jaxlog_tracking.replicas import Replicas
+from jaxlog_tracking.tree.keys import column_key, join
 
 # What a key was in one step, in an order that lets the worst of several calls win.
 _ABSENT, _FINITE, _NONFINITE = range(3)
@@ -32,18 +35,22 @@ class Series(NamedTuple):
 
 
 class ScalarKeys:
-    """Picks the wanted keys from each layout, and remembers them. Histograms are left out."""
+    """Picks some keys from each layout, and remembers them. Histograms are left out."""
 
-    def __init__(self, wanted: Callable[[str], bool]) -> None:
-        self._wanted = wanted
+    def __init__(self, pick: Callable[[Sequence[str]], Collection[str]]) -> None:
+        self._pick = pick
         self._picked: WeakKeyDictionary[Layout, list[KeyGroup]] = WeakKeyDictionary()
 
     def groups_in(self, layout: Layout) -> list[KeyGroup]:
         if layout not in self._picked:
-            groups = (
-                group.take([at for at, key in enumerate(group.keys) if self._wanted(key)])
+            scalars = [
+                group
                 for group in layout.groups
                 if isinstance(group.reducer, Quantile) or not isinstance(group.reducer, Counting)
+            ]
+            wanted = set(self._pick([key for group in scalars for key in group.keys]))
+            groups = (
+                group.take([at for at, key in enumerate(group.keys) if key in wanted]) for group in scalars
             )
             self._picked[layout] = [group for group in groups if group.keys]
         return self._picked[layout]
@@ -106,29 +113,27 @@ class History:
                 found[key] = Series(np.zeros(shape), np.zeros(shape, bool))
             return found[key]
 
-        # The steps that have to be folded: those in which a key came twice, or whose reducer takes one at a time.
+        # The steps whose calls of one key are spread over several tapes or layouts. Folding those is far slower.
         folded: set[int] = set()
         for calls in self._within(steps[0], steps[-1]):
             if not (groups := keys.groups_in(calls.layout)):
                 continue
-            if len(set(calls.steps)) < len(calls.steps):
-                folded.update(calls.steps)
-                continue
-            rows: slice | np.ndarray = slice(calls.steps[0] - steps.start, calls.steps[-1] - steps.start + 1)
-            if calls.steps[-1] - calls.steps[0] >= len(calls.steps):
-                rows = np.array(calls.steps) - steps.start
+            own, starts, counts = np.unique(calls.steps, return_index=True, return_counts=True)
+            rows = own - steps.start
             for group in groups:
-                if (numbers := calls.finished(group)) is None:
+                try:
+                    with np.errstate(all="ignore"):
+                        finished = _each_step(calls, group, starts, counts)
+                except Exception:  # Folding leaves out just the key whose reducer fails.
                     folded.update(calls.steps)
                     continue
-                for at, key in enumerate(group.keys):
+                for key, (numbers, counted) in finished.items():
                     values, present = series_of(key)
-                    if present[rows].any():
-                        folded.update(calls.steps)
-                    values[rows], present[rows] = numbers[0][..., at], numbers[1][..., at]
+                    folded.update(own[present[rows].any(1)].tolist())
+                    values[rows], present[rows] = numbers, counted
         for step in folded:
-            for replica, own in enumerate(self.totals(step, keys.groups_in).values(seconds=1)):
-                for key, value in own.items():
+            for replica, row in enumerate(self.totals(step, keys.groups_in).values(seconds=1)):
+                for key, value in row.items():
                     values, present = series_of(key)
                     values[step - steps.start, replica], present[step - steps.start, replica] = value, True
         return found
@@ -148,3 +153,53 @@ class History:
                 )
                 states[places] = np.maximum(states[places], worst)
         return keys, states == _NONFINITE, states == _FINITE
+
+
+def _each_step(
+    calls: FetchedCalls, group: KeyGroup, starts: np.ndarray, counts: np.ndarray
+) -> dict[str, Series]:
+    """Each key's value in each step of these calls. A step has `counts` calls, from `starts` on."""
+    if counts.max() == 1 and (numbers := calls.finished(group)) is not None:
+        return _by_key(group, *numbers)
+    # The axes are (call of the step, step). A step with fewer calls repeats its last, which then does not count.
+    within = np.arange(counts.max())[:, None]
+    at, is_own = starts + np.minimum(within, counts - 1), (within < counts)[..., None, None]
+    if isinstance(group.reducer, Quantile) and group.raw:
+        fields = {name: calls.numbers[section][:, :, own] for name, (section, own) in group.fields.items()}
+        weights = (fields.get("weight", 1) * (calls.peaks(group) != 0))[at] * is_own
+        values, weights = (np.moveaxis(x, 0, -1).astype(np.float64) for x in (fields["value"][at], weights))
+        return _by_key(group, group.reducer.of_values(values, weights), weights.any(-1))
+    if isinstance(group.reducer, Quantile) and counts.max() == 1:
+        # A step fills few of a quantile's thousands of slots, and finishing all would cost far more than the step.
+        section, slots = group.fields["counts"]
+        used = np.union1d(0, np.flatnonzero(calls.numbers[section].any((0, 1))[slots].any(0))).astype(
+            np.int32
+        )
+        cut = {name: (own, at[:, used] if at.ndim > 1 else at) for name, (own, at) in group.fields.items()}
+        partial = calls.each(replace(group, fields=cut))
+        return _by_key(group, group.reducer.of_slots(partial.fields, used), partial.counted)
+    partial = calls.each(group)
+    if counts.max() > 1:
+        partial = collapse(partial.map(lambda x: x[at]).only(is_own))
+    if not group.reducer.batched:
+        return _finished_singly(group, partial)
+    values = partial.reducer.finish(partial.map(lambda x: x.reshape(-1, *x.shape[3:])).fields)
+    return _by_key(group, np.reshape(np.array(values, np.float64), partial.shape), partial.counted)
+
+
+def _by_key(group: KeyGroup, values: np.ndarray, present: np.ndarray) -> dict[str, Series]:
+    return {key: Series(values[..., at], present[..., at]) for at, key in enumerate(group.keys)}
+
+
+def _finished_singly(group: KeyGroup, partial: Partial) -> dict[str, Series]:
+    """For a user's reducer, which finishes one state at a time, and may give a dict of several keys."""
+    found: dict[tuple[int, str], Series] = {}
+    fields, shape = partial.for_finishing(), partial.shape[:2]
+    for step, replica, at in np.argwhere(partial.counted).tolist():
+        result = partial.reducer.finish({name: array[step, replica, at] for name, array in fields.items()})
+        for name, value in result.items() if isinstance(result, Mapping) else [("", result)]:
+            if (at, name) not in found:
+                found[at, name] = Series(np.zeros(shape), np.zeros(shape, bool))
+            values, present = found[at, name]
+            values[step, replica], present[step, replica] = value, True
+    return {column_key(join(group.keys[at], name)): series for (at, name), series in found.items()}

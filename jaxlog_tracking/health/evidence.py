@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from jaxlog_tracking.health.findings import Finding, Kind, When
 from jaxlog_tracking.health.magnitudes import read_histograms
-from jaxlog_tracking.health.tensors import GRADIENTS, NOUNS, SIZES, Role, Tensor, parse_keys
+from jaxlog_tracking.health.roles import GRADIENTS, NOUNS, SIZES, Role, Tensor, parse_keys
 from jaxlog_tracking.order import region_of
 from jaxlog_tracking.runs.incidents import Incident, series_keys
 from jaxlog_tracking.runs.reader import StoredRun

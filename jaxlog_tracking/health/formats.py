@@ -7,7 +7,7 @@ from dataclasses import replace
 from jaxlog_tracking.health.evidence import Evidence
 from jaxlog_tracking.health.findings import Finding, Kind, more, quoted
 from jaxlog_tracking.health.magnitudes import FLOAT16, Magnitudes, Trouble
-from jaxlog_tracking.health.tensors import GRADIENTS, Tensor
+from jaxlog_tracking.health.roles import GRADIENTS, Tensor
 
 
 def float16(evidence: Evidence) -> tuple[list[Finding], list[Finding]]:

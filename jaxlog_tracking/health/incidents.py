@@ -10,7 +10,7 @@ import numpy as np
 from jaxlog_tracking.errors import listed
 from jaxlog_tracking.health.evidence import Evidence, final_stretch
 from jaxlog_tracking.health.findings import Finding, When, more, quoted
-from jaxlog_tracking.health.tensors import GRADIENTS, Tensor
+from jaxlog_tracking.health.roles import GRADIENTS, Tensor
 from jaxlog_tracking.runs.incidents import Incident, series_keys
 
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from jaxlog_tracking.errors import listed
 from jaxlog_tracking.health.evidence import LEVEL_ROWS, Evidence, Family, Floats, final_stretch
 from jaxlog_tracking.health.findings import Finding, Kind, When, more, quoted
-from jaxlog_tracking.health.tensors import GRADIENTS, NOUNS, Tensor
+from jaxlog_tracking.health.roles import GRADIENTS, NOUNS, Tensor
 
 ACTIVATION_GROWTH = 100
 OTHER_GROWTH = 1000

@@ -14,9 +14,10 @@ import numpy as np
 
 from jaxlog_tracking.buffers.fold import FetchedCalls
 from jaxlog_tracking.buffers.history import History, ScalarKeys, Series
-from jaxlog_tracking.errors import Once
-from jaxlog_tracking.health.nonfinite import NonFiniteStretch, NonFiniteStretches
-from jaxlog_tracking.health.spikes import Bursts, SpikeFinder, leaves_its_range
+from jaxlog_tracking.errors import Once, suggest
+from jaxlog_tracking.health.detectors.nonfinite import NonFiniteStretch, NonFiniteStretches
+from jaxlog_tracking.health.detectors.spikes import Bursts, SpikeFinder, leaves_its_range
+from jaxlog_tracking.health.roles import watched_among
 from jaxlog_tracking.rows import matches
 from jaxlog_tracking.runs.incidents import STEPS_AFTER, STEPS_BEFORE, Incident, StepValues
 from jaxlog_tracking.tracker.alarm import NonFiniteAlarm
@@ -126,8 +127,11 @@ class IncidentFinder:
         self.found: list[Incident] = []
         self._replicas, self._alarm, self._save, self._once = options.replicas, alarm, save, once
         self._history, self._schedule, self._quotas = History(options.replicas), _Schedule(), _Quotas()
-        self._watched = ScalarKeys(lambda key: matches(key, options.spikes))
-        self._all = ScalarKeys(lambda key: True)
+        self._globs: tuple[str, ...] | None = (
+            None if options.spikes == ("*loss", "*grads/global_norm") else options.spikes
+        )
+        self._keys_seen: set[str] = set()
+        self._watched, self._all = ScalarKeys(self._pick_watched), ScalarKeys(lambda keys: keys)
         self._spike_finders: dict[str, SpikeFinder] = defaultdict(lambda: SpikeFinder(options.replicas.size))
         self._bursts: dict[int, Bursts] = defaultdict(Bursts)
         self._stretches: dict[int, NonFiniteStretches] = defaultdict(NonFiniteStretches)
@@ -171,6 +175,23 @@ class IncidentFinder:
         except Exception as error:
             self._once(f"Some steps could not be searched for incidents ({error!r}). No row is affected.")
         self._history.forget_before(self.earliest_needed_step)
+        if closing:
+            self._tell_of_idle_globs()
+
+    def _pick_watched(self, keys: Sequence[str]) -> list[str]:
+        self._keys_seen.update(keys)
+        return (
+            watched_among(keys) if self._globs is None else [key for key in keys if matches(key, self._globs)]
+        )
+
+    def _tell_of_idle_globs(self) -> None:
+        """Only the close tells that a glob matches nothing, since a key may first come in any step."""
+        for glob in self._globs or ():
+            if self._keys_seen and not any(matches(key, [glob]) for key in self._keys_seen):
+                self._once(
+                    f"spikes names {glob!r}, which matched no key that the steps logged, so nothing was watched "
+                    f"for it.{suggest(glob, self._keys_seen)}"
+                )
 
     @property
     def earliest_needed_step(self) -> int:

@@ -1,14 +1,23 @@
+import pickle
 import warnings
+from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlog_tracking import Backend, ConsoleBackend, JaxLogError, JaxLogTracker, JaxLogWarning, Log
+from jaxlog_tracking import Backend, ConsoleBackend, JaxLogError, JaxLogTracker, JaxLogWarning, Log, Reducer
 from jaxlog_tracking.buffers import history
-from jaxlog_tracking.health.spikes import SpikeFinder
-from jaxlog_tracking.runs.incidents import read_incidents
+from jaxlog_tracking.health.detectors.spikes import SpikeFinder
+from jaxlog_tracking.runs.incidents import (
+    Incident,
+    StepValues,
+    format_incident,
+    read_incidents,
+    rewind_incidents,
+)
 from jaxlog_tracking.tracker import incidents
 from tests.runs.outputs import wait_until
 from tests.tracker.helpers import run_script
@@ -251,3 +260,68 @@ def test_the_console_shows_a_spike_and_an_older_backend_gets_only_its_rows(capsy
     assert found({"loss": loss}, backend=[Older(), ConsoleBackend()]) == ([("spike", 70, "loss")], [])
     assert keys == [{"loss", "time/steps_per_sec"}] * 2
     assert "step 70: a spike in 'loss'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "logs",
+    [
+        lambda x: {"loss": Log(x, ("max", "mean"))},
+        lambda x: {"Loss/train": Log(x)},
+        lambda x: {"train/grad_norm": Log(x)},
+        lambda x: {"opt/updates/global_norm": Log(x, "median")},
+    ],
+)
+def test_losses_and_norms_are_watched_under_their_usual_names(logs):
+    values = falling(100)
+    values[79] += 2
+    with JaxLogTracker() as tracker:
+        for x in values.tolist():
+            tracker.log(logs(x) | {"loss_scale": Log(x), "grads/w/norm": Log(x)})
+    [spike] = tracker.incidents
+    assert (spike.step, spike.key.partition("/")[0]) == (80, next(iter(logs(0.0))).partition("/")[0])
+
+
+def test_a_glob_that_matches_no_key_warns():
+    _, [message] = found({"loss": falling(5)}, spikes=["loss", "los"])
+    assert "'los', which matched no key" in message
+    assert "Did you mean 'loss'?" in message
+
+
+@dataclass(frozen=True)
+class Ends(Reducer):
+    name = "ends"
+    merge: ClassVar = {"low": "min", "high": "max"}
+
+    def measure(self, x, weight):
+        return {"low": x.min(), "high": x.max()}
+
+    def finish(self, fields):
+        return {"low": fields["low"], "high": fields["high"]}
+
+
+@pytest.mark.parametrize("calls", [1, 3])
+def test_single_steps_are_reduced_as_windows_are_and_without_folding_each(calls, monkeypatch):
+    values = falling(60, shape=(5, calls)).astype(float)
+    values[49] += 2
+    monkeypatch.delattr(history.History, "totals")
+    with JaxLogTracker(every=30) as tracker:
+        for step in values:
+            for at, x in enumerate(map(jnp.asarray, step)):
+                logs = {"loss": Log(x, "p75"), "one": Log(x[0], "median"), "x": Log(x, (Ends(), "rms"))}
+                tracker.log(logs, advance=at == calls - 1)
+    [spike], around = tracker.incidents, values[17:58]
+    np.testing.assert_allclose(spike.series("loss")[1], np.quantile(around, 0.75, (1, 2)), 0.01)
+    np.testing.assert_allclose(spike.series("one")[1], np.median(around[..., 0], 1), 1e-6)
+    np.testing.assert_allclose(spike.series("x/ends/low")[1], around.min((1, 2)), 1e-6)
+    np.testing.assert_allclose(spike.series("x/rms")[1], np.sqrt(np.mean(around**2, (1, 2))), 1e-6)
+
+
+def test_an_incident_keeps_its_context_through_a_rewind_and_an_older_pickle_has_none(tmp_path):
+    around = StepValues(np.arange(1, 4), ("loss",), np.ones((3, 1)), np.ones((3, 1), bool))
+    incident = Incident("spike", 2, None, "loss", ("loss",), around, {2: {"shard": 7}, 3: {"shard": 8}})
+    (tmp_path / "incidents.jsonl").write_bytes(format_incident(incident))
+    assert read_incidents(tmp_path)[0].context == incident.context
+    rewind_incidents(tmp_path, 2, tmp_path / "backup")
+    assert read_incidents(tmp_path)[0].context == {2: {"shard": 7}}
+    del vars(incident)["context"]
+    assert pickle.loads(pickle.dumps(incident)).context == {}

@@ -13,7 +13,7 @@ import pytest
 from jaxlog_tracking import Histogram, Incident, Row
 from jaxlog_tracking.cli import main
 from jaxlog_tracking.health.diagnosis import diagnose
-from jaxlog_tracking.health.tensors import parse_keys
+from jaxlog_tracking.health.roles import parse_keys
 from jaxlog_tracking.runs import format as fmt
 from jaxlog_tracking.runs.incidents import StepValues, format_incident
 from jaxlog_tracking.runs.reader import load

@@ -1,4 +1,4 @@
-"""What keys mean: whether one is of an output, a gradient or a weight, of which layer, and which statistic.
+"""What keys mean: the loss, the learning rate, or a statistic of some layer's output, gradient or weight.
 
 A run folder holds only names and numbers, so this goes by the names that `probe` and `watch_optimizer` give, and by
 those that people commonly choose.
@@ -38,7 +38,72 @@ GRADIENTS = ("act_grads", "grads")
 # The statistics that tell a tensor's size, the best first.
 SIZES = ("rms", "norm", "std", "max_abs", "zero_fraction")
 _STATISTICS = {*SIZES, "ratio", "mean", "nonfinite_fraction", "histogram", "log_histogram"}
+_STATISTICS |= {"max", "min", "sum", "last", "median", "checksum"}
 _BIAS = re.compile(r"(?i).*(bias|offset|beta).*|b_?[a-z]?[0-9]*|.*_b")
+
+
+def _norm_of(name: str, short: str) -> re.Pattern[str]:
+    return re.compile(
+        rf"(.*[/_])?({name}([/_.](global_|total_|l2_?)?norm|_l2)|(l2|norm)_{name}|{short}_?norm)"
+    )
+
+
+# The keys that describe a whole run, and not one of its layers.
+Gauge: TypeAlias = Literal["loss", "eval_loss", "return", "learning_rate", "grads", "updates", "params"]
+_GAUGES: dict[Gauge, re.Pattern[str]] = {
+    "loss": re.compile(
+        r"(?!.*(loss.?(scal|weight|coef|mask)|(grad|update|param)s?_?(/|norm)|^(time|act)/))"
+        r"(.*loss|(.*[/_. -])?(loss|nll|xent|cross_?entropy|mse)([/_. -].*)?)"
+    ),
+    "return": re.compile(r"(.*[/_])?(returns?|rewards?|rew_mean)(_mean)?"),
+    "learning_rate": re.compile(r"(.*[/_])?(learning_?rate|lr)"),
+    "grads": _norm_of("(?<!act_)grad(ient)?s?", "g"),
+    "updates": _norm_of("updates?", "u"),
+    "params": _norm_of("(param(eter)?s?|weights?)", "p"),
+}
+_EVALUATION = re.compile(r"(.*[/_. -])?(eval(uation)?|val(id(ation)?)?|test|dev|held_?out)([/_. -].*)?")
+# What a tuple of reducers adds to a key. The first ones tell its level, and the best of those comes first.
+_LEVELS = ("", "mean", "median", "p50", "last", "sum", "rms", "p", "max", "max_abs")
+_REDUCER = re.compile(
+    r"(.+)/(mean|median|last|sum|rms|max|max_abs|p[0-9.]+|min|std|checksum|.*_fraction|.*histogram)"
+)
+# Losses that may rise in a sound training, because their target moves or an opponent learns.
+_MOVING_TARGET = re.compile(
+    r"(.*[/_. -])?(value|vf?|critic|actor|policy|pg|td|qf?[0-9]?|[dg]|disc(riminator)?|gen(erator)?|adv(ersarial)?)"
+    r"[_ -]loss.*|.*loss[/_](value|critic|actor|policy|td|q|[dg]|disc(riminator)?|gen(erator)?)(/.*)?"
+    r"|.*(episode|q_?val|td_error|env_steps|timesteps|discriminator).*"
+)
+
+
+def gauges_among(keys: Iterable[str]) -> dict[str, Gauge]:
+    """The keys that describe a whole run. Of those from a tuple of reducers, only the best is taken.
+
+    >>> gauges_among(["loss/max", "loss/mean", "val_loss", "loss_scale", "opt/grads/global_norm", "grads/w/norm"])
+    {'loss/mean': 'loss', 'val_loss': 'eval_loss', 'opt/grads/global_norm': 'grads'}
+    """
+    best: dict[str, tuple[int, str, Gauge]] = {}
+    for key in keys:
+        stem, reducer = found.groups() if (found := _REDUCER.fullmatch(key)) else (key, "")
+        reducer = reducer if reducer in _LEVELS else reducer.rstrip("0123456789.")
+        gauge = next((gauge for gauge, name in _GAUGES.items() if name.fullmatch(stem.lower())), None)
+        if gauge and reducer in _LEVELS:
+            is_eval = gauge == "loss" and _EVALUATION.fullmatch(stem.lower())
+            entry: tuple[int, str, Gauge] = _LEVELS.index(reducer), key, "eval_loss" if is_eval else gauge
+            best[stem] = min(entry, best.get(stem, entry))
+    return {key: gauge for _, key, gauge in best.values()}
+
+
+def watched_among(keys: Iterable[str]) -> list[str]:
+    """The keys that are searched for incidents by default: losses, and the norms of gradients and updates."""
+    return [
+        key for key, gauge in gauges_among(keys).items() if gauge in ("loss", "eval_loss", "grads", "updates")
+    ]
+
+
+def has_moving_target(keys: Iterable[str]) -> bool:
+    """Whether the keys are those of reinforcement learning or a GAN, where a loss need not fall."""
+    names = [key.lower() for key in keys if not any(map(stage_named, key.split("/")))]
+    return any(map(_MOVING_TARGET.fullmatch, names)) or "return" in gauges_among(names).values()
 
 
 @dataclass(frozen=True)
