@@ -87,6 +87,7 @@ def main(argv=None):
     jaxlog("ls", args.dir, "--sort", "loss", "--keys", "loss", "accuracy")
     jaxlog("diagnose", tracker.dir)
     jaxlog("report", args.dir, "-o", args.dir / "report.html")
+    print(f"\nTo watch these runs in a browser: jaxlog serve {args.dir}")
 
 
 if __name__ == "__main__":

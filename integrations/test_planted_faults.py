@@ -127,14 +127,17 @@ def test_diagnose_names_the_step_and_the_layer(library, stack, tmp_path):
     """One test for all faults, since each test process would compile the model anew."""
     layer, by_fault = train_and_diagnose(library, stack, tmp_path)
     assert by_fault.pop("none").findings == ()
+    # One bad batch does no lasting harm, so it is only a remark.
+    bad_batch = by_fault.pop("bad batch")
     first = {fault: diagnosis.findings[0] for fault, diagnosis in by_fault.items()}
-    assert {fault: (finding.kind, finding.layer) for fault, finding in first.items()} == {
-        "forward NaN": ("nonfinite", layer),
-        "backward NaN": ("nonfinite", layer),
-        "bad batch": ("spike", None),
-        "runaway": ("growth", layer),
-        "dead": ("dead", layer),
-        "underflow": ("underflow", layer),
+    first["bad batch"] = (bad_batch.findings + bad_batch.remarks)[0]
+    assert {fault: (each.cause, each.kind, each.layer) for fault, each in first.items()} == {
+        "forward NaN": ("nonfinite", "nonfinite", layer),
+        "backward NaN": ("nonfinite", "nonfinite", layer),
+        "bad batch": ("data", "spike", None),
+        "runaway": ("unknown", "growth", layer),
+        "dead": ("no_gradient", "dead", layer),
+        "underflow": ("precision", "underflow", layer),
     }
     assert f"forward pass of '{layer}'" in first["forward NaN"].text
     assert f"backward pass of '{layer}'" in first["backward NaN"].text

@@ -6,6 +6,7 @@ After a change that is meant to move the numbers:
     cp runs/demo/metrics.csv integrations/demo/expected.csv
 """
 
+import re
 import runpy
 from pathlib import Path
 
@@ -38,8 +39,10 @@ def test_the_demo_ranks_its_runs_and_explains_the_one_that_breaks(capsys):
         "lr-0.001",
         "lr-1.0",
     ]
+    assert re.search("the learning rate (is|became) too high", diagnosis.splitlines()[1])
     assert "NaN or infinity began in" in diagnosis
     assert "Saved demo/report.html" in report
+    assert report.endswith("jaxlog serve demo\n")
 
 
 def test_the_first_example_shows_progress_matches_the_expected_run_and_can_be_plotted(capsys):

@@ -8,30 +8,37 @@ from jaxlog_tracking.cli.flags import RUN_HELP
 from jaxlog_tracking.health.diagnosis import diagnose
 from jaxlog_tracking.plain_text import printable
 from jaxlog_tracking.runs.reader import load_replicas
-from jaxlog_tracking.views.diagnose import diagnosis_json, diagnosis_lines
+from jaxlog_tracking.views.diagnose import diagnosis_json
 
 
 def _add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=RUN_HELP)
+    parser.add_argument("--against", metavar="OTHER", help="a healthy run; name the keys that leave it first")
     parser.add_argument("--json", action="store_true", help="print JSON, one line for each replica")
 
 
 def _run(args: Namespace) -> int:
-    for run in (group := load_replicas(args.run, args.step)):
-        diagnosis, name = diagnose(run), run.manifest.name
+    healthy = load_replicas(args.against, args.step) if args.against else [None]
+    for at, run in enumerate(group := load_replicas(args.run, args.step)):
+        against = healthy[at if len(healthy) == len(group) else 0]
+        diagnosis, name = diagnose(run, against=against), run.manifest.name
         if args.json:
             print(json.dumps({"name": name, "replica": run.manifest.replica, **diagnosis_json(diagnosis)}))
         elif len(group) > 1:
-            print(f"{printable(name)}:", *diagnosis_lines(diagnosis), sep="\n  ")
+            print(f"{printable(name)}:", *map(printable, diagnosis.lines()), sep="\n  ")
         else:
-            print(*diagnosis_lines(diagnosis), sep="\n")
+            print(diagnosis)
     return 0
 
 
 COMMAND = Command(
     name="diagnose",
-    summary="Say what went wrong in a run, where and when.",
-    examples=["jaxlog diagnose runs/first", "jaxlog diagnose runs/first --json"],
+    summary="Say what went wrong in a run, where, when and why.",
+    examples=[
+        "jaxlog diagnose runs/first",
+        "jaxlog diagnose runs/first --against runs/healthy",
+        "jaxlog diagnose runs/first --json",
+    ],
     add_arguments=_add_arguments,
     run=_run,
 )

@@ -1,6 +1,6 @@
-"""`Evidence`: a run's rows, incidents and log histograms, read once, in the forms that the rules need.
+"""`Evidence`: a run's rows, incidents and log histograms, read once, in the forms that the causes need.
 
-An incident keeps single steps, and those are merged with the rows. So a rule tells the very step in which a change
+An incident keeps single steps, and those are merged with the rows. So a cause tells the very step in which a change
 began if an incident was near, and a range of steps otherwise.
 """
 
@@ -8,17 +8,29 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxlog_tracking.health.findings import Finding, Kind, When
+from jaxlog_tracking.health.detectors.levels import Curve, Event, Floats, drop, rises
+from jaxlog_tracking.health.detectors.spikes import SpikeFinder
+from jaxlog_tracking.health.findings import CauseName, Finding, Kind, When, quoted
 from jaxlog_tracking.health.magnitudes import read_histograms
-from jaxlog_tracking.health.roles import GRADIENTS, NOUNS, SIZES, Role, Tensor, parse_keys
+from jaxlog_tracking.health.roles import (
+    GRADIENTS,
+    NOUNS,
+    SIZES,
+    Gauge,
+    Role,
+    Tensor,
+    gauges_among,
+    has_moving_target,
+    parse_keys,
+)
 from jaxlog_tracking.order import region_of
-from jaxlog_tracking.runs.incidents import Incident, series_keys
+from jaxlog_tracking.runs.incidents import STEPS_AFTER, Incident, series_keys
 from jaxlog_tracking.runs.reader import StoredRun
 
 # A tensor that stays this far below the largest of its kind may be rounding noise, as a key bias's gradient is.
@@ -26,12 +38,8 @@ NEGLIGIBLE = 1e-5
 # A level is the median of this many rows, so that one odd row decides nothing.
 LEVEL_ROWS = 3
 
-Floats: TypeAlias = NDArray[np.float64]
-
-
-def final_stretch(holds: NDArray[np.bool_]) -> int:
-    """The index from which all are true."""
-    return int(np.flatnonzero(~holds).max(initial=-1)) + 1
+# What holds for fewer steps than this may be a warm-up, or an output that starts at 0.
+LASTING_STEPS = 20
 
 
 def _first_level(values: Floats, count: int = LEVEL_ROWS) -> Floats:
@@ -90,11 +98,46 @@ class Family:
         return self.window(row).or_in(self.window(row - 1)) if row else self.window(row)
 
 
+def _quotient(above: Curve | None, below: Curve | None) -> Curve | None:
+    if not above or not below:
+        return None
+    values = above.values / np.interp(above.steps, below.steps, below.values)
+    is_finite = np.isfinite(values)
+    return Curve(above.key, above.steps[is_finite], values[is_finite]) or None
+
+
+def _followed(curve: Curve, step: int) -> Event | None:
+    """The event that begins with a spike in this step, if the curve rose there."""
+    at = int(np.searchsorted(curve.steps, step))
+    earlier, later = curve.values[max(0, at - 8) : at], curve.values[at:]
+    if not earlier.size or later[0] <= earlier.max():
+        return None
+    before = float(np.median(earlier))
+    is_back = later <= np.maximum(before + (np.maximum.accumulate(later) - before) / 5, earlier.max())
+    length = int(is_back.argmax()) if is_back.any() else len(later)
+    top, back_at = at + int(later[:length].argmax()), int(curve.steps[at + length]) if is_back.any() else None
+    is_brief = back_at is not None and (length == 1 or back_at - step < STEPS_AFTER)
+    return Event(
+        "spike" if is_brief else "shift" if back_at is None else "excursion",
+        curve.key,
+        curve.window(at),
+        step,
+        before,
+        float(curve.values[top]),
+        int(curve.steps[top]),
+        back_at,
+        is_abrupt=True,
+    )
+
+
 class Evidence:
-    """A run's rows, incidents and log histograms, in the forms that the rules need."""
+    """A run's rows, incidents and log histograms, and the events in its loss."""
 
     def __init__(self, run: StoredRun) -> None:
         self.run, self.incidents, self.counts = run, run.incidents(), run.counts()
+        # A run of `write` calls alone counts no steps, so its labels are its steps.
+        self._has_counts = bool(self.counts.any())
+        self.counts = self.counts if self._has_counts else run.columns.steps
         self.magnitudes, self._bad_histograms = read_histograms(run)
         in_incidents = (key for each in self.incidents for key in (*each.keys, *series_keys(each)))
         self.tensors = parse_keys(
@@ -110,6 +153,286 @@ class Evidence:
         )
         self._ranks = {key: at for each in self.incidents[:1] for at, key in enumerate(series_keys(each))}
         self.sizes = self._sizes()
+        self.has_moving_target = has_moving_target(run.keys)
+        # The first step of each part of the run but the first.
+        self.resumes = [each["step"] + 1 for each in run.manifest.resumes if each.get("step")]
+        self.resumes += [run.manifest.parent.step + 1] if run.manifest.parent else []
+        self._gauges = gauges_among(run.keys)
+        self._curves: dict[str, Curve | None] = {}
+
+    # Curves
+
+    def curve(self, key: str) -> Curve | None:
+        """The key's finite values in the rows, if it has any."""
+        if key not in self._curves:
+            self._curves[key] = None
+            if (at := self.run.columns.positions.get(key)) is not None:
+                values = self.run.columns.values[:, at]
+                rows = np.flatnonzero(self.run.columns.present[:, at] & np.isfinite(values))
+                steps, first = np.unique(self.counts[rows], return_index=True)
+                self._curves[key] = Curve(key, steps, values[rows[first]]) if rows.size else None
+        return self._curves[key]
+
+    def with_single_steps(self, curve: Curve) -> Curve:
+        """The curve with the steps that incidents have kept, in the place of the rows that cover them."""
+        parts = [each.series(curve.key) for each in self.incidents if curve.key in each._around.keys]
+        singles = np.concatenate([curve.steps[:0], *(steps for steps, _ in parts)])
+        kept = ~np.isin(np.arange(len(curve)), np.searchsorted(curve.steps, singles))
+        steps, values = map(np.concatenate, zip(*parts, (curve.steps[kept], curve.values[kept]), strict=True))
+        steps, first = np.unique(steps, return_index=True)
+        is_finite = np.isfinite(values[first])
+        return Curve(curve.key, steps[is_finite], values[first][is_finite])
+
+    def gauge(self, gauge: Gauge) -> Curve | None:
+        """Of several keys with this meaning, a total comes first, and then the one with the plainest name."""
+        keys = [key for key, own in self._gauges.items() if own == gauge]
+        keys.sort(key=lambda key: ("total" not in key, not key.lower().count("loss"), len(key)))
+        return next(filter(None, map(self.curve, keys)), None)
+
+    def health(self, name: str) -> Curve | None:
+        """A key of `watch_optimizer` for the whole model. Of several optimisers, the one of the gauges is taken."""
+        keys = (key for key in self.run.keys if f"/{key}".endswith(f"/updates/{name}"))
+        return next(filter(None, map(self.curve, sorted(keys, key=len))), None)
+
+    @functools.cached_property
+    def window(self) -> int:
+        """The usual number of steps in a row."""
+        return int(np.median(self.loss.widths)) if self.loss else 1
+
+    @functools.cached_property
+    def loss(self) -> Curve | None:
+        return self.gauge("loss") or self.gauge("eval_loss")
+
+    @functools.cached_property
+    def objective(self) -> Curve | None:
+        """What falls if the run goes well: the loss or, if its target moves, the negated return."""
+        if not self.has_moving_target:
+            return self.loss
+        return replace(gains, values=-gains.values) if (gains := self.gauge("return")) else None
+
+    # The optimiser
+
+    @functools.cached_property
+    def ratio(self) -> Curve | None:
+        """The norm of the updates over that of the weights."""
+        keys = sorted((key for key in self.run.keys if key.endswith("/global_ratio")), key=len)
+        if logged := next(filter(None, map(self.curve, keys)), None):
+            return logged
+        return _quotient(self.gauge("updates"), self.gauge("params"))
+
+    @functools.cached_property
+    def typical_ratio(self) -> float:
+        """The same for the median matrix that trains, at its usual level. Large frozen parts do not dilute it."""
+        ratios = (
+            each for each in self.tensors.values() if each.role == "updates" and each.statistic == "ratio"
+        )
+        curves = (self.curve(each.key) for each in ratios if each.path and not each.is_bias)
+        levels = [level for curve in curves if curve and (level := curve.median()) > 0]
+        return float(np.median(levels)) if levels else 0
+
+    def weights_with_updates(self, role: Role = "params") -> Iterator[tuple[Curve, Curve]]:
+        """The norm of each array of weights, or of its gradients, with that of its updates."""
+        norms = {
+            (each.role, each.prefix, each.path, each.index): curve
+            for each in self.tensors.values()
+            if each.statistic == "norm" and each.role in (role, "updates") and (curve := self.curve(each.key))
+        }
+        for (own, *place), curve in norms.items():
+            if own == role and (updates := norms.get(("updates", *place))):  # type: ignore[arg-type]
+                yield curve, updates
+
+    @functools.cached_property
+    def is_adaptive(self) -> bool | None:
+        """Whether the optimiser normalises its updates, as Adam does. SGD's are one multiple of all gradients."""
+        if self.health("adam_step_size"):
+            return True
+        gains = [
+            np.log(updates.first / grads.first)
+            for grads, updates in self.weights_with_updates("grads")
+            if grads.first > 0 and updates.first > 0
+        ]
+        if len(gains) < 4:
+            return None
+        # Decay can be all of an update, and is then one multiple of all weights.
+        decays = [
+            np.log(each.first / weights.first) for weights, each in self.weights_with_updates() if each.first
+        ]
+        spreads = (
+            np.diff(np.quantile(logs, [0.15, 0.85]))[0] if logs else np.inf for logs in (gains, decays)
+        )
+        return bool(min(spreads) > math.log(1.6))
+
+    @functools.cached_property
+    def step_size(self) -> Curve | None:
+        """The learning rate, or else what best follows it."""
+        updates, grads = self.gauge("updates"), self.gauge("grads")
+        follower = _quotient(updates, grads) if self.is_adaptive is False else updates
+        return self.gauge("learning_rate") or self.health("adam_step_size") or follower
+
+    @property
+    def step_size_name(self) -> str:
+        size = self.step_size
+        assert size
+        return quoted(size.key) + ("" if size is self.curve(size.key) else " over the norm of the gradients")
+
+    # Events
+
+    @functools.cached_property
+    def loss_rises(self) -> list[Event]:
+        """The times at which the loss rose, from its rows and from single steps, in order."""
+        if not (loss := self.loss):
+            return []
+        fine, slow = self.with_single_steps(loss), list(rises(loss))
+        steps = {each.step for each in self.incidents if each.kind == "spike" and loss.key in each.keys}
+        if len(loss) > len(loss.thinned()) or self.window == 1:
+            steps |= {int(loss.steps[at]) for at, *_ in SpikeFinder(1).spikes_in(loss.values[:, None].copy())}
+        events: list[Event] = []
+        for step in sorted(steps.intersection(fine.steps.tolist())):
+            if events and step < (events[-1].back_at or 0):
+                continue
+            if (event := _followed(fine, step)) is None:
+                continue
+            same = next((each for each in slow if each.when.first <= step <= each.plain_by), None)
+            if same and event.kind != "spike":
+                # The rows know how it went on, and the single steps when it began.
+                top = max(same, event, key=lambda each: each.extreme)
+                kind: Literal["shift", "excursion"] = "shift" if same.back_at is None else "excursion"
+                event = replace(
+                    event, kind=kind, back_at=same.back_at, extreme=top.extreme, extreme_at=top.extreme_at
+                )
+            if same and (event.kind != "spike" or same.kind in ("spike", "excursion")):
+                slow.remove(same)
+            events.append(event)
+        return sorted([*slow, *events], key=lambda event: event.when.last)
+
+    @functools.cached_property
+    def harmful_rises(self) -> list[Event]:
+        """Those that undid a good part of what the run had gained, or that stand out from all else in it."""
+        return [rise for rise in self.loss_rises if self._is_harmful(rise)]
+
+    def _is_harmful(self, rise: Event) -> bool:
+        assert self.loss
+        loss, height = self.loss, rise.extreme - rise.before
+        others = [each.extreme - each.before for each in self.loss_rises if each is not rise and each.back_at]
+        # A run with heavy tails, or one that trains in cycles, does this all the time.
+        stands_out = height > 3 * sorted([0, 0, 0, *others])[-3]
+        earlier = np.abs(loss.between(0, rise.when.first - 1).values).max(initial=abs(rise.before))
+        if self.has_moving_target:
+            return rise.kind != "spike" and height > (30 if rise.is_abrupt else 1e4) * earlier and stands_out
+        if rise.kind == "spike":
+            return (
+                height > 5 * abs(rise.before)
+                and rise.extreme > 3 * loss.first
+                and height > 5 * max([0, *others])
+            )
+        # One high value does not make a long rise high.
+        span = self.with_single_steps(loss).between(rise.plain_by, (rise.back_at or math.inf) - 1)
+        height = min(height, 3 * (span.median() - rise.before))
+        if rise.back_at and (held_out := self.gauge("eval_loss")) and held_out is not loss:
+            # Harder data, as in a curriculum, raises the training loss and leaves the model better than it was.
+            earlier_evals, later = (
+                held_out.between(0, rise.when.first).values,
+                held_out.between(rise.plain_by).values,
+            )
+            if (
+                earlier_evals.size
+                and later.size
+                and later[:3].max() < 1.1 * earlier_evals[-1] > 1.5 * later[:3].min()
+            ):
+                return False
+        gained = max(loss.first - rise.before, 0)
+        is_large = height > 0.25 * gained or (height > 4 * abs(rise.before) and height > 0.05 * gained)
+        return is_large and height > 0.1 * abs(rise.before) and (rise.back_at is None or stands_out)
+
+    @functools.cached_property
+    def drop(self) -> Event | None:
+        loss = self.gauge("loss")
+        if not loss or self.has_moving_target or not (found := drop(loss)):
+            return None
+        # What comes down after a rise has not dropped.
+        return None if any(rise.when.last < found.when.last for rise in self.harmful_rises) else found
+
+    @functools.cached_property
+    def loss_broke_at(self) -> int | None:
+        """The step from which the loss was NaN or infinite to the end."""
+        if not self.loss:
+            return None
+        present = self.run.columns.present[:, self.run.columns.positions[self.loss.key]]
+        if not (later := self.counts[present & (self.counts > self.loss.steps[-1])]).size:
+            return None
+        steps = (each.step for each in self.incidents if each.kind == "nonfinite")
+        return min([int(later.min()), *(step for step in steps if step > self.loss.steps[-1])])
+
+    @functools.cached_property
+    def first_nonfinite_step(self) -> float:
+        """Where the NaN or infinity began that the loss ended in. What layers do after that means nothing."""
+        if (broke_at := self.loss_broke_at) is None:
+            return math.inf
+        steps = (each.step for each in self.incidents if each.kind == "nonfinite")
+        return min([broke_at, *(step for step in steps if broke_at - STEPS_AFTER <= step)])
+
+    def weights_shrink(self, when: When) -> bool:
+        """Whether the weights lost a third of their norm from then on, as they do if decay drives the updates."""
+        if not (weights := self.gauge("params")):
+            return False
+        before = weights.between(0, max(when.first - 1, weights.steps[0])).values[-1]
+        return bool(weights.between(when.last).values[:10].min(initial=before) < before / 1.5)
+
+    def spike_at(self, when: When) -> Incident | None:
+        spikes = (each for each in self.incidents if each.kind == "spike")
+        return next((each for each in spikes if when.first <= each.step <= when.last), None)
+
+    def usual_range(self, event: Event) -> tuple[float, float]:
+        """That of nine in ten of the values just before."""
+        curve = self.curve(event.key)
+        earlier = self.with_single_steps(curve).between(0, event.when.first - 1).values[-32:] if curve else ()
+        low, high = np.quantile(earlier, [0.05, 0.95]) if len(earlier) else (math.nan, math.nan)
+        return float(low), float(high)
+
+    def layer_that_jumped(self, event: Event) -> str | None:
+        """The first layer whose output more than doubled in that very step."""
+        if not (spike := self.spike_at(event.when)):
+            return None
+        # A share of zeros or a maximum jumps about by nature, so only norms count.
+        for tensor in (self.tensors[key] for key in series_keys(spike) if key in spike.keys):
+            if tensor.role == "act" and tensor.statistic in ("rms", "norm") and tensor.layer:
+                steps, values = spike.series(tensor.key)
+                if values[steps == spike.step].sum() > 2 * values[steps < spike.step].max(initial=0) > 0:
+                    return tensor.layer
+        return None
+
+    @functools.cached_property
+    def could_log(self) -> tuple[str, ...]:
+        """What would let more causes be told, the most useful first."""
+        has_outputs = any(tensor.role == "act" and tensor.path for tensor in self.tensors.values())
+        advice = {
+            "gradients and updates with watch_optimizer(tx, health=True)": self.health("global_rms"),
+            "activations with probe(model)": has_outputs,
+            "the fit to float16 and fp8 with the statistic 'log_histogram'": self.magnitudes,
+        }
+        return tuple(text for text, is_there in advice.items() if not is_there)
+
+    # Layers
+
+    @functools.cached_property
+    def first_outputs(self) -> dict[Tensor, float]:
+        """The root mean square of each output in the first row, unless it is 0 or masked with infinity."""
+        outputs = (each for each in self.tensors.values() if each.role == "act" and each.statistic == "rms")
+        curves = {
+            each: curve for each in sorted(outputs, key=self.position) if (curve := self.curve(each.key))
+        }
+        start = min((curve.steps[0] for curve in curves.values()), default=0)
+        return {
+            each: curve.values[0]
+            for each, curve in curves.items()
+            if curve.steps[0] == start and curve.values[0]
+        }
+
+    @functools.cached_property
+    def began_tiny(self) -> bool:
+        """Whether most layers' outputs were next to nothing at first. A few may be, if they start at 0 on purpose."""
+        sizes = list(self.first_outputs.values())
+        return len(sizes) > 2 and bool(np.quantile(sizes, 0.6) < 0.02)
 
     def _sizes(self) -> list[Family]:
         best: dict[tuple[object, ...], Tensor] = {}
@@ -157,13 +480,18 @@ class Evidence:
         rank = self._ranks.get(tensor.key, math.inf) if tensor.role in ("act", "act_grads") else 0
         return list(NOUNS).index(tensor.role), not tensor.path, rank, *guess
 
-    def finding(self, kind: Kind, when: When, tensor: Tensor, text: str, **evidence: Any) -> Finding:
+    def finding(
+        self, cause: CauseName, kind: Kind, when: When, where: Tensor | str, text: str, /, **evidence: Any
+    ) -> Finding:
         """`text` goes on from the step: "Step 41: ..."."""
+        tensor = self.tensors[where] if isinstance(where, str) else where
         name = f"Step {when.last}" if when.first == when.last else f"Steps {when.first} to {when.last}"
-        if (label := self.run.label_of(when.last)) is not None:
+        if self._has_counts and (label := self.run.label_of(when.last)) is not None:
             name += f" (in the row labelled {label})"
             evidence["label"] = label
-        return Finding(kind, when.last, when.first, tensor.layer, tensor.key, f"{name}: {text}", evidence)
+        return Finding(
+            cause, kind, when.last, when.first, tensor.layer, tensor.key, f"{name}: {text}", evidence
+        )
 
     def is_bad_at_the_end(self, key: str, incident: Incident) -> bool:
         """Whether the key's last value is NaN or infinite. After a kill, that may be in the incident alone."""

@@ -1,16 +1,43 @@
-"""What the rules of the diagnosis report: a `Finding` says what went wrong, where and when.
+"""What the diagnosis reports: a `Finding` says what went wrong, where, when and why.
 
-The phrases that the texts of several rules share are here too.
+The phrases that the texts of several causes share are here too.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jaxlog_tracking.plain_text import shortened
 
+CauseName: TypeAlias = Literal[
+    "nonfinite",
+    "precision",
+    "learning_rate_high",
+    "learning_rate_low",
+    "epsilon",
+    "weight_decay",
+    "wrong_sign",
+    "initialization",
+    "attention_logits",
+    "frozen",
+    "no_gradient",
+    "data",
+    "repeated_data",
+    "overfitting",
+    "state_reset",
+    "slowdown",
+    "unknown",
+]
 Kind: TypeAlias = Literal[
     "nonfinite",
     "spike",
+    "excursion",
+    "shift",
+    "drift",
+    "drop",
+    "stall",
+    "direction",
+    "scale",
+    "departure",
     "growth",
     "vanishing",
     "depth",
@@ -24,17 +51,20 @@ Kind: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that a rule found.
+    """One thing that went wrong.
 
     Attributes:
+        cause: Why it happened, or `"unknown"`.
+        kind: The sign that showed it.
         step: The count of the step in which it began, or else of the first row that shows it.
         first_step: The earliest step that it can have begun in. It is below `step` if that ends a window.
         layer: The layer of a stack, such as `blocks/7`, or else the module; `None` if no layer is to blame.
         key: The key that shows it best.
-        text: The finding in a sentence or two.
+        text: The finding in two or three sentences.
         evidence: The numbers and keys behind it.
     """
 
+    cause: CauseName
     kind: Kind
     step: int
     first_step: int
@@ -42,6 +72,14 @@ class Finding:
     key: str
     text: str
     evidence: dict[str, Any]
+
+
+class Remark(Finding):
+    """A finding that did no harm, or that may be meant."""
+
+
+def as_remark(finding: Finding, cause: CauseName | None = None) -> Remark:
+    return replace(Remark(**vars(finding)), cause=cause or finding.cause)
 
 
 class When(NamedTuple):

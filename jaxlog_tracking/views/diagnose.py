@@ -5,26 +5,12 @@ from typing import Any
 import numpy as np
 
 from jaxlog_tracking.health.diagnosis import Diagnosis
-from jaxlog_tracking.plain_text import printable
 from jaxlog_tracking.views.terminal import json_number
 
 
 def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
     """A line for each finding and remark, or a single line if nothing went wrong."""
-    remarks = [each.text for each in diagnosis.remarks if each.kind != "formats" or not diagnosis.findings]
-    advice = [f"To see more, log {'; '.join(diagnosis.could_log)}."] if diagnosis.could_log else []
-    if diagnosis.findings:
-        lines = [finding.text for finding in diagnosis.findings] + remarks + advice
-    elif diagnosis.last_step is None:
-        lines = ["The run has no rows, so there is nothing to diagnose."]
-    else:
-        ending = {
-            "running": "; the run is still going, or was killed",
-            "failed": ", but the run ended with an exception",
-        }.get(diagnosis.status or "", "")
-        verdict = f"No fault shows in the values logged up to step {diagnosis.last_step}{ending}."
-        lines = [" ".join([verdict, *remarks, *advice])]
-    return [printable(line) for line in lines]
+    return diagnosis.lines()
 
 
 def diagnosis_json(diagnosis: Diagnosis) -> dict[str, Any]:

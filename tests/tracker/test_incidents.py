@@ -325,3 +325,10 @@ def test_an_incident_keeps_its_context_through_a_rewind_and_an_older_pickle_has_
     assert read_incidents(tmp_path)[0].context == {2: {"shard": 7}}
     del vars(incident)["context"]
     assert pickle.loads(pickle.dumps(incident)).context == {}
+
+
+def test_a_curve_that_spikes_by_nature_makes_few_incidents_and_a_far_higher_spike_still_counts():
+    loss = falling(3000)
+    loss[200::150] += 1
+    loss[2525] += 5
+    assert [step for _, step, _ in found({"loss": loss})[0]] == [201, 351, 501, 2526]

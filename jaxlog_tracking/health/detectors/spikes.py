@@ -3,10 +3,12 @@
 A step's score is how far it lies above the mean of the 8 steps before, in deviations. The deviation comes from the
 differences between neighbouring steps among the last 128, so a curve's trend hardly adds to it. A spike scores over
 6.5, which Gaussian noise does far less than once in a million steps. Heavy-tailed noise does it often, so the bar rises
-with the 99th percentile of the last 1,000 scores.
+with the 99th percentile of the last 1,000 scores. Some curves spike by nature, as a value loss does with each rollout.
+So after three spikes within 1,000 steps, the next has to score twice as high as the second highest of them.
 """
 
 import math
+from collections import defaultdict, deque
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -31,6 +33,8 @@ class SpikeFinder:
     def __init__(self, replicas: int) -> None:
         self._values = np.full((DEVIATION_STEPS + 1, replicas), np.nan)
         self._scores = np.full((TAIL_STEPS, replicas), np.nan)
+        self._steps_seen = 0
+        self._latest: dict[int, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=16))
 
     def spikes_in(self, values: np.ndarray) -> list[tuple[int, int, float]]:
         """Take the next steps. Returns the index, the replica and the score of each that is a spike."""
@@ -47,11 +51,22 @@ class SpikeFinder:
             for replica in np.flatnonzero((scores > THRESHOLD).any(0)).tolist()
             for at, score in self._confirm(curves[:, replica], scores[:, replica], self._scores[:, replica])
         ]
+        found = [spike for spike in found if self._is_unusual(*spike)]
+        self._steps_seen += len(values)
         scores = np.concatenate([self._scores, scores])
         if has_gaps:
             scores = np.take_along_axis(scores, np.argsort(~np.isnan(scores), axis=0, kind="stable"), 0)
         self._values, self._scores = curves[-known:].copy(), scores[-TAIL_STEPS:].copy()
         return found
+
+    def _is_unusual(self, index: int, replica: int, score: float) -> bool:
+        """Note a spike, and tell whether it stands out from the latest ones."""
+        step, latest = self._steps_seen + index, self._latest[replica]
+        earlier = sorted(own for at, own in latest if STEPS_AFTER < step - at <= TAIL_STEPS)
+        # A burst counts once.
+        if not latest or step - latest[-1][0] > STEPS_AFTER:
+            latest.append((step, score))
+        return len(earlier) < 3 or score > 2 * earlier[-2]
 
     def _confirm(self, curve: np.ndarray, scores: np.ndarray, earlier: np.ndarray) -> list[tuple[int, float]]:
         """Go through one replica's candidates in turn. Each spike is cut down in place, so as not to hide the next."""

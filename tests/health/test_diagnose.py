@@ -180,25 +180,28 @@ def add_spike(folder, step, peak, outputs=(), after=1):
     return folder
 
 
-@pytest.mark.parametrize(("after", "outcome"), [(1, "was back at step 56"), (3, "was not back by step 57")])
-def test_a_spike_has_its_height_and_its_outcome(after, outcome):
-    finding = only_finding(add_spike(folder_with({"loss": level(1)}), 55, 5, after=after))
-    assert finding.text == f"Step 55: 'loss' spiked to 5 (usually 0.9 to 1.1), and {outcome}."
+def test_a_spike_that_passed_is_a_remark_and_one_that_dwarfs_the_run_is_a_finding():
+    diagnosis = diagnosis_of(add_spike(folder_with({"loss": level(1)}), 55, 5))
+    assert (diagnosis.findings, [each.cause for each in diagnosis.remarks]) == ((), ["data"])
+    assert diagnosis.remarks[0].text.startswith("Step 55: 'loss' spiked from 1 to 5, and was back at step 56")
+    finding = only_finding(add_spike(folder_with({"loss": level(1)}), 55, 50))
+    assert (finding.cause, finding.step, finding.evidence["usual"]) == ("data", 55, pytest.approx((0.9, 1.1)))
 
 
 @pytest.mark.parametrize(("output", "layer"), [(1.9, None), (2.1, "blocks/2")])
-def test_a_spike_is_of_a_layer_only_if_its_output_doubled(output, layer):
-    finding = only_finding(add_spike(folder_with({"loss": level(1)}), 55, 5, [1, 1.5, output, output]))
-    assert (finding.layer, "batch" in finding.text) == (layer, layer is None)
+def test_a_jump_is_of_a_layer_only_if_its_output_doubled(output, layer):
+    folder = folder_with({"loss": change(1, 5, row=5)})
+    finding = only_finding(add_spike(folder, 55, 5, [1, 1.5, output, output], after=5))
+    assert (finding.cause, finding.step, finding.layer) == ("unknown", 55, layer)
 
 
-def test_many_spikes_are_one_finding_about_the_highest():
+def test_many_spikes_are_one_remark_about_the_highest():
     folder = folder_with({"loss": level(1)})
     for step, peak in {20: 3, 50: 9, 80: 4, 110: 2, 140: 2, 170: 2}.items():
         add_spike(folder, step, peak)
-    finding = only_finding(folder)
-    assert (finding.step, finding.evidence["other_steps"]) == (50, [20, 80, 110, 140, 170])
-    assert finding.text.endswith("highest of 6 spikes; see also step 20, 80, 110 and 2 more.")
+    remark = diagnosis_of(folder).remarks[0]
+    assert (remark.step, remark.evidence["other_steps"]) == (50, [20, 80, 110, 140, 170])
+    assert remark.text.endswith("highest of 6 such spikes; see also step 20, 80, 110 and 2 more.")
 
 
 # Sizes
@@ -232,8 +235,7 @@ def test_the_single_steps_of_an_incident_date_growth_to_the_step():
     folder = folder_with(stack(ACT, 1, {5: change(1, 500)}) | {"loss": level(1)})
     add_series(folder, "spike", 104, {FORWARD[5]: [*[1] * 8, *[500] * 8], "loss": [*[1] * 8, *[2] * 8]}, 96)
     assert [(each.kind, each.first_step, each.step) for each in diagnosis_of(folder).findings] == [
-        ("growth", 104, 104),
-        ("spike", 104, 104),
+        ("growth", 104, 104)
     ]
 
 
@@ -247,10 +249,16 @@ def test_the_layer_that_grew_first_is_blamed():
     assert found(columns) == [("growth", "blocks/6")]
 
 
-def test_growth_comes_before_the_nan_that_it_led_to():
+def test_the_nan_that_growth_led_to_is_folded_into_it():
     folder = folder_with(stack(ACT, 1, {5: [*[1] * 10, 1e2, 1e4, 1e8, 1e16, *[NAN] * 6]}))
     add_nan(folder, 143, FORWARD[:5] + FORWARD[6:], FORWARD[5:6])
-    assert found(folder) == [("growth", "blocks/5"), ("nonfinite", "blocks/5")]
+    finding = only_finding(folder)
+    assert (finding.kind, finding.layer, finding.evidence["consequences"][0]["step"]) == (
+        "growth",
+        "blocks/5",
+        143,
+    )
+    assert "Step 143: NaN or infinity began in the forward pass of 'blocks/5'" in finding.text
 
 
 def test_one_odd_row_is_no_growth_and_nor_is_a_counter():
@@ -319,11 +327,10 @@ def test_what_is_not_zero_at_the_end_is_not_dead():
     assert found({f"{i}/rms": [-1, 1] for i in range(2)}) == []
 
 
-def test_frozen_first_layers_are_a_remark_and_a_gap_is_a_fault():
+def test_layers_that_never_had_a_gradient_are_a_remark():
     frozen = diagnosis_of(stack(ACT_GRADS, 1, {0: level(0), 1: level(0)}))
     assert (frozen.findings, [each.kind for each in frozen.remarks]) == ((), ["dead"])
     assert "frozen" in diagnosis_lines(frozen)[0]
-    assert found(stack(ACT_GRADS, 1, {3: level(0)})) == [("dead", "blocks/3")]
 
 
 def test_no_gradient_is_no_fault_once_the_loss_is_zero():
@@ -337,15 +344,19 @@ def test_no_gradient_is_no_fault_once_the_loss_is_zero():
     [
         ("opt/updates/head/w/ratio", 0.09, 0.11, "large"),
         ("opt/updates/head/w/ratio", 7e-8, 5e-8, "small"),
-        ("opt/updates/global_ratio", 1.1e-6, 0.9e-6, "small"),
-        ("renamed/global_ratio", 1.1e-6, 0.9e-6, "small"),
+        ("opt/updates/global_ratio", 2.1e-5, 1.9e-5, "low"),
+        ("renamed/global_ratio", 2.1e-5, 1.9e-5, "low"),
     ],
 )
 def test_update_ratios(key, sound, faulty, word):
     assert found({key: level(sound)}) == []
     finding = only_finding({key: level(faulty)})
-    assert (finding.kind, finding.key, finding.evidence["ratio"]) == ("update_ratio", key, faulty)
-    assert f"far too {word}" in finding.text
+    assert (finding.kind, finding.key, finding.evidence["ratio"]) == (
+        "update_ratio",
+        key,
+        pytest.approx(faulty),
+    )
+    assert f"too {word}" in finding.text
 
 
 def test_a_ratio_names_a_layer_only_if_the_others_are_sound():
@@ -459,7 +470,11 @@ def test_a_healthy_run_gets_one_line_with_what_more_to_log():
     [line] = diagnosis_lines(diagnosis_of(columns))
     assert line.startswith("No fault shows in the values logged up to step 200. To see more, log ")
     advice = ["probe", "watch_optimizer", "log_histogram"]
-    for more, left in [({}, advice), (stack(ACT, 1), advice[1:]), (stack(RATIO, 1e-3), advice[::2])]:
+    for more, left in [
+        ({}, advice),
+        (stack(ACT, 1), advice[1:]),
+        ({"updates/global_rms": level(1e-3)}, advice[::2]),
+    ]:
         [line] = diagnosis_lines(diagnosis_of(columns | more))
         assert [name for name in advice if name in line] == left
 
@@ -484,7 +499,7 @@ def test_a_plain_csv_file():
     diagnosis = diagnosis_of(
         make_file("step,loss,grad_norm\n1,2,1\n2,2,1\n3,2,1\n4,3,2e3\n5,4,1e4\n6,nan,inf\n")
     )
-    assert [(each.kind, each.step) for each in diagnosis.findings] == [("growth", 4), ("nonfinite", 6)]
+    assert [(each.kind, each.step) for each in diagnosis.findings] == [("growth", 4)]
     assert diagnosis.status is None
 
 
@@ -517,12 +532,12 @@ def test_a_key_stays_text(name, capsys):
     folder = folder_with(dict(zip(keys, [change(1, 0), change(1, 1e4), change(1, NAN, 15)], strict=True)))
     main(["diagnose", str(add_nan(folder, 155, keys[2:], keys[2:]))])
     lines = capsys.readouterr().out.removesuffix("\n").split("\n")
-    assert len(lines) == 4
-    assert all(line.isprintable() and len(line) < 400 for line in lines)
+    assert len(lines) == 3
+    assert all(line.isprintable() and len(line) < 700 for line in lines)
     main(["diagnose", str(folder), "--json"])
     printed = capsys.readouterr().out
     assert printed.strip().isprintable()
-    assert [each["key"] for each in json.loads(printed)["findings"]] == [keys[1], keys[0], keys[2]]
+    assert [each["key"] for each in json.loads(printed)["findings"]] == [keys[0], keys[2]]
 
 
 def test_the_command_gives_strict_json_for_each_replica(capsys):
@@ -532,15 +547,23 @@ def test_the_command_gives_strict_json_for_each_replica(capsys):
     lines = capsys.readouterr().out.splitlines()
     healthy, spiked = (json.loads(line, parse_constant=pytest.fail) for line in lines)
     assert (healthy["replica"], healthy["findings"], healthy["status"]) == (0, [], "finished")
-    assert spiked["findings"] == [
+    assert spiked["remarks"] == [
         {
+            "cause": "unknown",
             "kind": "spike",
             "step": 5,
             "first_step": 5,
             "layer": None,
             "key": "loss",
-            "text": "Step 5: 'loss' spiked to 9.",
-            "evidence": {"value": 9, "usual": ["NaN", "NaN"], "keys": ["loss"], "other_steps": []},
+            "text": "Step 5: 'loss' spiked to 9, and no harm shows in a loss.",
+            "evidence": {
+                "value": 9,
+                "usual": ["NaN", "NaN"],
+                "keys": ["loss"],
+                "other_steps": [],
+                "back_at": None,
+                "plain_by": 5,
+            },
         }
     ]
 

@@ -1,39 +1,85 @@
-"""The rules on incidents: where NaN or infinity began, and what moved in a spike."""
+"""Where NaN or infinity began."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxlog_tracking.errors import listed
-from jaxlog_tracking.health.evidence import Evidence, final_stretch
-from jaxlog_tracking.health.findings import Finding, When, more, quoted
-from jaxlog_tracking.health.roles import GRADIENTS, Tensor
+from jaxlog_tracking.health.causes.base import ANYTHING, Cause
+from jaxlog_tracking.health.detectors.levels import final_stretch
+from jaxlog_tracking.health.evidence import Evidence
+from jaxlog_tracking.health.findings import Finding, When, as_remark, more, quoted
+from jaxlog_tracking.health.roles import GRADIENTS, Tensor, gauges_among
 from jaxlog_tracking.runs.incidents import Incident, series_keys
 
 
-def nonfinite(evidence: Evidence) -> tuple[list[Finding], list[Finding]]:
-    """The first NaN or infinity that stayed, and the first that went away. Also, as a remark, skipped steps."""
+class NonFinite(Cause):
+    """The first NaN or infinity that stayed, and the first that went away.
+
+    One that never reached the loss or the weights is a remark: logits are masked with infinity, a mean of no episodes
+    is NaN, and loss scaling skips the steps whose gradients overflow.
+    """
+
+    name = "nonfinite"
+    leads_to = ANYTHING
+
+    def find(self) -> Iterator[Finding]:
+        evidence = self.evidence
+        incidents = [each for each in evidence.incidents if each.kind == "nonfinite"]
+        lasting = [
+            each for each in lasting_incidents(evidence) if self._does_harm(each.keys, each.step, True)
+        ]
+        end = lasting[0].step if lasting else math.inf
+        earlier = [each for each in incidents if each.step < end]
+        harmful = [each for each in earlier if self._does_harm(each.keys, each.step, False)]
+        if lasting:
+            yield _outbreak(evidence, lasting[0], "It stayed to the end.", True)
+        if passing := harmful or earlier:
+            has_stayed = passing[0] in lasting_incidents(evidence)
+            outcome = f"It came and went {len(passing)} times" if len(passing) > 1 else "It did not stay"
+            outcome = "It stayed" if has_stayed else outcome
+            if not harmful:
+                outcome += (
+                    ", as is usual with loss scaling" if self._is_scaled else ", and the loss was not touched"
+                )
+            finding = _outbreak(evidence, passing[0], outcome + ".", has_stayed)
+            yield (
+                replace(finding, evidence=finding.evidence | {"back_at": finding.step})
+                if harmful
+                else as_remark(finding)
+            )
+        for finding in _nonfinite_rows(evidence, incidents, end):
+            does_harm = self._does_harm(finding.evidence["keys"], finding.step, finding.evidence["lasted"])
+            yield finding if does_harm else as_remark(finding)
+
+    @property
+    def _is_scaled(self) -> bool:
+        return any("loss_scal" in key for key in self.evidence.run.keys)
+
+    def _does_harm(self, keys: Sequence[str], step: int, has_lasted: bool) -> bool:
+        evidence = self.evidence
+        roles, gauges = {evidence.tensors[key].role for key in keys}, set(gauges_among(keys).values())
+        if roles & {"loss", "params"} or gauges & {"loss", "eval_loss", "params"}:
+            return True
+        is_in_the_optimizer = roles & {*GRADIENTS, "updates"} or gauges & {"grads", "updates"}
+        if is_in_the_optimizer and (has_lasted or self._is_scaled):
+            return has_lasted
+        # Without a loss that went on, nothing shows that it was harmless.
+        loss = evidence.loss
+        return not (loss and loss.steps[-1] > step)
+
+
+def lasting_incidents(evidence: Evidence) -> list[Incident]:
+    """Those of NaN or infinity that were still there at the end."""
     incidents = [each for each in evidence.incidents if each.kind == "nonfinite"]
     latest = {key: each for each in incidents for key in each.keys}
-    lasting = [
+    return [
         each
         for each in incidents
         if any(latest[key] is each and evidence.is_bad_at_the_end(key, each) for key in each.keys)
     ]
-    end = lasting[0].step if lasting else math.inf
-    passing = [each for each in incidents if each.step < end]
-    findings = [_outbreak(evidence, lasting[0], "It stayed to the end.", True)] if lasting else []
-    remarks: list[Finding] = []
-    if passing:
-        roles = {evidence.tensors[each.key].role for each in passing}
-        is_meant = roles <= set(GRADIENTS) and any("loss_scal" in key for key in evidence.run.keys)
-        outcome = f"It came and went {len(passing)} times" if len(passing) > 1 else "It did not stay"
-        outcome += ", as is usual with loss scaling." if is_meant else "."
-        (remarks if is_meant else findings).append(_outbreak(evidence, passing[0], outcome, False))
-    return [*findings, *_nonfinite_rows(evidence, incidents, end)], remarks
 
 
 def _outbreak(evidence: Evidence, incident: Incident, outcome: str, lasted: bool) -> Finding:
@@ -42,7 +88,9 @@ def _outbreak(evidence: Evidence, incident: Incident, outcome: str, lasted: bool
     if len(incident.keys) > 1:
         text += f"It reached {more(len(incident.keys) - 1, 'key')} in that step. "
     when = When(incident.step, incident.step)
-    return evidence.finding("nonfinite", when, tensor, text + outcome, keys=incident.keys, lasted=lasted)
+    return evidence.finding(
+        "nonfinite", "nonfinite", when, tensor, text + outcome, keys=incident.keys, lasted=lasted
+    )
 
 
 def _birthplace(evidence: Evidence, incident: Incident) -> tuple[Tensor, str]:
@@ -93,7 +141,9 @@ def _nonfinite_rows(evidence: Evidence, incidents: Sequence[Incident], end: floa
         row = final_stretch(own) if own[-1] else int(own.argmax())
         when = When(min(int(steps[row - 1]) + 1 if row else 1, int(steps[row])), int(steps[row]))
         if key in followed:
-            is_new = when.last < incidents[0].step
+            is_new = when.last < incidents[0].step or (
+                own[-1] and when.first > incidents[-1].step + 8 and end == math.inf
+            )
         else:
             is_new = when.last < end and not any(when.first <= each.step <= when.last for each in incidents)
         if is_new:
@@ -111,59 +161,8 @@ def _nonfinite_rows(evidence: Evidence, incidents: Sequence[Incident], end: floa
                 text += " Rows do not tell which came first."
             tensor = tensors[0] if len(keys) == 1 else replace(tensors[0], layer=None)
             findings.append(
-                evidence.finding("nonfinite", whens[tensor.key], tensor, text, keys=keys, lasted=lasted)
+                evidence.finding(
+                    "nonfinite", "nonfinite", whens[tensor.key], tensor, text, keys=keys, lasted=lasted
+                )
             )
     return findings
-
-
-class _Jump(NamedTuple):
-    """A key's value in the step of an incident, and the range of nine in ten of its values before."""
-
-    value: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, incident: Incident, key: str) -> "_Jump":
-        steps, values = incident.series(key)
-        before = values[(steps < incident.step) & np.isfinite(values)]
-        low, high = np.quantile(before, [0.05, 0.95]) if before.size else (math.nan, math.nan)
-        return cls(next(iter(values[steps == incident.step]), math.nan), low, high)
-
-    @property
-    def height(self) -> float:
-        """How far the value lies above the range, as a multiple of the usual magnitude."""
-        return float(np.nan_to_num(np.divide(self.value - self.high, max(abs(self.low), abs(self.high)))))
-
-
-def spikes(evidence: Evidence) -> list[Finding]:
-    """The highest spike, and the steps of the others."""
-    spikes = [each for each in evidence.incidents if each.kind == "spike"]
-    if not spikes:
-        return []
-    spike = max(spikes, key=lambda each: _Jump.of(each, each.key).height)
-    value, low, high = _Jump.of(spike, spike.key)
-    text = f"{quoted(spike.key)} spiked to {value:.3g}"
-    if not math.isnan(low):
-        text += f" (usually {low:.3g} to {high:.3g})"
-        steps, values = spike.series(spike.key)
-        if (back := steps[(steps > spike.step) & (values <= high + (high - low))]).size:
-            text += f", and was back at step {back[0]}"
-        elif steps[-1] > spike.step:
-            text += f", and was not back by step {steps[-1]}"
-    if len(spike.keys) > 1:
-        text += f". {more(len(spike.keys) - 1, 'key')} moved with it"
-    # A bad batch moves all layers a little, and the first to show it is not at fault. A share of zeros or a maximum
-    # jumps about by nature, so only norms count.
-    in_step = (evidence.tensors[key] for key in series_keys(spike))
-    outputs = [each for each in in_step if each.role == "act" and each.statistic in ("rms", "norm")]
-    jumped = (each for each in outputs if each.key in spike.keys and _Jump.of(spike, each.key).height > 1)
-    if layer := next((each.layer for each in jumped if each.layer), None):
-        text += f". The first output that more than doubled was in {quoted(layer)}"
-    elif outputs:
-        text += ". No layer's output doubled, so look at that step's batch first"
-    if others := [each.step for each in spikes if each is not spike]:
-        text += f". It is the highest of {len(spikes)} spikes; see also step {listed(others, 3)}"
-    details = {"value": value, "usual": (low, high), "keys": spike.keys, "other_steps": others}
-    blamed = replace(evidence.tensors[spike.key], layer=layer)
-    return [evidence.finding("spike", When(spike.step, spike.step), blamed, text + ".", **details)]
