@@ -59,7 +59,7 @@ _GAUGES: dict[Gauge, re.Pattern[str]] = {
     "learning_rate": re.compile(r"(.*[/_])?(learning_?rate|lr)"),
     "grads": _norm_of("(?<!act_)grad(ient)?s?", "g"),
     "updates": _norm_of("updates?", "u"),
-    "params": _norm_of("(param(eter)?s?|weights?)", "p"),
+    "params": _norm_of("(param(eter)?s?|weights|weight(?!/))", "p"),
 }
 _EVALUATION = re.compile(r"(.*[/_. -])?(eval(uation)?|val(id(ation)?)?|test|dev|held_?out)([/_. -].*)?")
 # What a tuple of reducers adds to a key. The first ones tell its level, and the best of those comes first.
