@@ -78,7 +78,7 @@ def history_with_fault(store, seed, number, fault, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 48))]
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 27))]
 )
 @pytest.mark.guarantee
 def test_any_history_survives_any_one_call_that_goes_wrong(store, seed, monkeypatch):

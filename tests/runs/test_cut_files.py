@@ -65,7 +65,9 @@ def check_cut(whole, name, size, start_step):
     assert read_run("run").status == "finished"
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 40))]
+)
 @pytest.mark.guarantee
 def test_a_file_that_is_cut_costs_no_other_row(runs, seed):
     rng, whole = random.Random(seed), runs / ["killed", "finished"][seed % 2]

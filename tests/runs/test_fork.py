@@ -140,7 +140,7 @@ def test_a_fork_that_cannot_work_is_refused_and_changes_nothing(options, message
     assert files() == before
 
 
-@pytest.mark.parametrize("replicas", [None, 2])
+@pytest.mark.parametrize("replicas", [None, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.guarantee
 def test_a_kill_at_any_file_leaves_no_half_run(replicas, monkeypatch):
     parent(last=2)

@@ -142,7 +142,7 @@ def train_at_random(folder, seed, first, last, killed):
     return checkpoint
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
 @pytest.mark.guarantee
 def test_any_history_has_the_totals_of_the_uninterrupted_run(seed):
     rng, checkpoint = random.Random(seed), 0
