@@ -8,6 +8,7 @@ Mirrors and resumed runs need the values exactly as they were written, with inte
 """
 
 import contextlib
+import difflib
 import functools
 import heapq
 import itertools
@@ -264,7 +265,7 @@ def run_paths(path: str | os.PathLike[str]) -> list[Path]:
     if sources.is_source(path) and not fmt.replica_dirs(path):
         return [path]
     if not path.exists():
-        raise RunNotFoundError(f"There is no run at {path}: no such file or folder.")
+        raise no_such_path(path)
     if not path.is_dir():
         raise RunNotFoundError(f"There is no run at {path}: it is a pipe or a device. Save it to a file.")
     if replicas := fmt.replica_dirs(path):
@@ -277,6 +278,16 @@ def run_paths(path: str | os.PathLike[str]) -> list[Path]:
     raise RunNotFoundError(
         f"There is no run in {path}: it has no {fmt.METRICS_FILE} or {fmt.MANIFEST_FILE}.{hint}"
     )
+
+
+def no_such_path(path: str | Path) -> RunNotFoundError:
+    """The error for a path that is not there, with the nearest name in place of its first part that is missing."""
+    missing = next((part for part in reversed(Path(path).parents) if not os.path.exists(part)), Path(path))
+    hint = ""
+    with contextlib.suppress(OSError):
+        for name in difflib.get_close_matches(missing.name, os.listdir(missing.parent), n=1):
+            hint = f" Did you mean {missing.with_name(name) / Path(path).relative_to(missing)}?"
+    return RunNotFoundError(f"There is no run at {path}: no such file or folder.{hint}")
 
 
 def csv_of(path: Path) -> Path:

@@ -26,7 +26,7 @@ from jaxlog_tracking.runs import sources
 from jaxlog_tracking.runs.format import is_url
 from jaxlog_tracking.runs.live import LIVE_DIR, patches_among, url_of_folder
 from jaxlog_tracking.runs.origin import without_login
-from jaxlog_tracking.runs.reader import explaining_os_errors, run_paths
+from jaxlog_tracking.runs.reader import explaining_os_errors, no_such_path, run_paths
 from jaxlog_tracking.runs.remote import Bucket
 from jaxlog_tracking.runs.sources import events, json_lines, wandb_folder
 
@@ -155,7 +155,7 @@ def _search_disk(path: str, fail: Callable[[JaxLogError], None]) -> list[str]:
         return [path]
     matches = [path] if os.path.exists(path) else _natural_order(glob.glob(path, recursive=True))
     if not matches:
-        raise RunNotFoundError(f"There is no run at {path}: no such file or folder.")
+        raise no_such_path(path)
     folders = [os.path.normpath(match) for match in matches if os.path.isdir(match)]
     return _with_files(matches, [place for folder in folders for place in _walk(folder, listing)])
 
