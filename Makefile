@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+DENO := cd jaxlog_tracking/views/page && DENO_NO_UPDATE_CHECK=1 $(abspath $(BIN))/deno
 UNLESS_SLOW := $(if $(SLOW),,-m "not slow")
 # Many tests start a process, and without cached bytecode each would compile JAX's source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -58,6 +59,9 @@ check: $(VENV)/check.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(DENO) lint
+	$(DENO) fmt --check
+	$(DENO) check script/main.js
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 check-install: | $(BIN)/uv
@@ -80,7 +84,7 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 $(VENV)/demo.installed: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable ".[report]" --group demo
+	$(INSTALL) --editable ".[serve]" --group demo
 	touch $@
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/uv

@@ -37,6 +37,7 @@ nav:
           - reference/stateful.md
       - Runs:
           - reference/runs.md
+          - reference/page.md
           - reference/sources.md
           - reference/diagnosis.md
           - reference/guarantees.md

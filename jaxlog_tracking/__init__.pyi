@@ -13,6 +13,7 @@ from .buffers.pack import pack_logs as pack_logs
 from .errors import JaxLogError as JaxLogError
 from .errors import JaxLogWarning as JaxLogWarning
 from .errors import NonFiniteError as NonFiniteError
+from .health.diagnosis import diagnose as diagnose
 from .media import Audio as Audio
 from .media import Histogram as Histogram
 from .media import Image as Image

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from jaxlog_tracking.cli import compare, diagnose, edit, ls, plot, report, show, sync
+from jaxlog_tracking.cli import compare, diagnose, edit, ls, plot, report, serve, show, sync
 from jaxlog_tracking.cli.flags import add_step
 from jaxlog_tracking.errors import JaxLogValueError
 
-_COMMANDS = [module.COMMAND for module in (show, diagnose, ls, plot, report, compare, edit, sync)]
+_COMMANDS = [module.COMMAND for module in (show, diagnose, ls, plot, report, serve, compare, edit, sync)]
 
 
 class _Parser(argparse.ArgumentParser):

@@ -24,7 +24,7 @@ class Options:
     step_key: str | None
     derive: Derive
     on_nonfinite: str
-    spikes: tuple[str, ...]
+    spikes: tuple[str, ...] | None
     on_incident: Callable[[Incident], object] | None
     close_timeout: float
     flush_on_sigterm: bool

@@ -83,7 +83,8 @@ class JaxLogTracker:
         tags: Words by which to find the run, also in W&B and MLflow.
         notes: Free text about the run.
         on_nonfinite: What a NaN or an infinity causes: `"warn"`, `"raise"` or `"ignore"`.
-        spikes: Glob patterns of the keys in which a single step far above its neighbours is an incident.
+        spikes: Glob patterns of the keys in which a single step far above its neighbours is an incident. By default,
+            losses and the norms of gradients and updates, under their usual names.
         on_incident: Called once with each `Incident`, on the training thread, by the next call on the tracker after it
             was found. It may save a checkpoint, or raise. Several processes do not call it at the same step.
         replicas: The number of independent runs that the leading axis of every value indexes. For nested
@@ -126,7 +127,7 @@ class JaxLogTracker:
         tags: Iterable[str] | None = None,
         notes: str | None = None,
         on_nonfinite: Literal["warn", "raise", "ignore"] = "warn",
-        spikes: str | Iterable[str] = ("*loss", "*grads/global_norm"),
+        spikes: str | Iterable[str] | None = None,
         on_incident: Callable[[Incident], object] | None = None,
         replicas: int | Sequence[int] | None = None,
         close_timeout: float = 60,
@@ -155,7 +156,7 @@ class JaxLogTracker:
             total_steps=total_steps,
             step_key=step_key,
             on_nonfinite=on_nonfinite,
-            spikes=as_globs(spikes, "spikes"),
+            spikes=None if spikes is None else as_globs(spikes, "spikes"),
             on_incident=on_incident,
             close_timeout=close_timeout,
             flush_on_sigterm=flush_on_sigterm,
