@@ -91,7 +91,7 @@ def main(argv=None):
 
     rng = np.random.default_rng(0)
     model = jax.device_put(Transformer(rng, jax.nn.softmax if args.fixed else naive_softmax))
-    tx = watch_optimizer(optax.adam(5e-3), split={"blocks/*": 0}, stateless=True)
+    tx = watch_optimizer(optax.adam(5e-3), split={"blocks/*": 0}, stateless=True, health=True)
     opt_state = tx.init(model)
 
     with JaxLogTracker(dir=args.dir, overwrite=True, every=20) as tracker:

@@ -51,7 +51,9 @@ def loss_of(model, images, labels):
 @jax.jit  # The tracker is an argument, so all runs share one compiled program.
 def train(tracker, model, lr, images, labels):
     schedule = optax.linear_schedule(0, lr, 300)
-    tx = watch_optimizer(optax.sgd(schedule, momentum=0.9), split={"blocks/*": 0}, stateless=True)
+    tx = watch_optimizer(
+        optax.sgd(schedule, momentum=0.9), split={"blocks/*": 0}, stateless=True, health=True
+    )
 
     def step(carry, batch):
         model, opt_state = carry

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxlog_tracking.health.detectors.levels import Curve, Event, Floats, drop, rises
-from jaxlog_tracking.health.detectors.spikes import SpikeFinder
+from jaxlog_tracking.health.detectors.spikes import WARM_UP_STEPS, SpikeFinder
 from jaxlog_tracking.health.findings import CauseName, Finding, Kind, When, quoted
 from jaxlog_tracking.health.magnitudes import read_histograms
 from jaxlog_tracking.health.roles import (
@@ -253,14 +253,16 @@ class Evidence:
         ]
         if len(gains) < 4:
             return None
-        # Decay can be all of an update, and is then one multiple of all weights.
-        decays = [
-            np.log(each.first / weights.first) for weights, each in self.weights_with_updates() if each.first
-        ]
-        spreads = (
-            np.diff(np.quantile(logs, [0.15, 0.85]))[0] if logs else np.inf for logs in (gains, decays)
-        )
-        return bool(min(spreads) > math.log(1.6))
+        # Momentum adds up the gradients that agree, so that its multiples differ somewhat too.
+        spread = np.exp(np.diff(np.quantile(gains, [0.15, 0.85]))[0])
+        return False if spread < 1.6 or self.is_all_decay else True if spread > 3.5 else None
+
+    @functools.cached_property
+    def is_all_decay(self) -> bool:
+        """Whether the updates of most arrays are one multiple of their weights, to which gradients add nothing."""
+        pairs = [pair for pair in self.weights_with_updates() if not self.tensors[pair[0].key].is_bias]
+        ratios = [updates.median() / (weights.median() or math.inf) for weights, updates in pairs]
+        return len(ratios) > 2 and bool(0 < np.quantile(ratios, 0.8) < 1.1 * np.quantile(ratios, 0.2))
 
     @functools.cached_property
     def step_size(self) -> Curve | None:
@@ -319,7 +321,8 @@ class Evidence:
         earlier = np.abs(loss.between(0, rise.when.first - 1).values).max(initial=abs(rise.before))
         if self.has_moving_target:
             return rise.kind != "spike" and height > (30 if rise.is_abrupt else 1e4) * earlier and stands_out
-        if rise.kind == "spike":
+        # The first steps often overshoot, and no single ones are kept that would show for how long.
+        if rise.kind == "spike" or (rise.back_at or math.inf) <= WARM_UP_STEPS:
             return (
                 height > 5 * abs(rise.before)
                 and rise.extreme > 3 * loss.first

@@ -40,10 +40,10 @@ class StepValues:
 
 @dataclass(frozen=True)
 class Incident:
-    """A step in which a value became NaN or infinite, or a watched key spiked.
+    """A step in which a value became NaN or infinite, a watched key spiked, or the loss had climbed.
 
     Attributes:
-        kind: `"nonfinite"` or `"spike"`.
+        kind: `"nonfinite"`, `"spike"`, or `"drift"` for the step by which the loss had risen and stayed up.
         step: The count of the step itself, also in a run whose rows show labels.
         replica: The replica, or `None` in a run without them.
         key: The first key that went bad, or the watched key that spiked.
@@ -52,7 +52,7 @@ class Incident:
         context: What `tracker.set_context` said of the steps around it, as `{step: values}`.
     """
 
-    kind: Literal["nonfinite", "spike"]
+    kind: Literal["nonfinite", "spike", "drift"]
     step: int
     replica: int | None
     key: str
@@ -83,7 +83,9 @@ def series_keys(incident: Incident) -> tuple[str, ...]:
 
 def describe(incident: Incident, label: int | None = None) -> str:
     """One line for people, without a full stop."""
-    what = "a spike in" if incident.kind == "spike" else "NaN or infinity, first in"
+    what = {"spike": "a spike in", "drift": "a lasting rise in"}.get(
+        incident.kind, "NaN or infinity, first in"
+    )
     replica = "" if incident.replica is None else f" of replica {incident.replica}"
     row = "" if label is None else f" (in the row labelled {label})"
     return f"step {incident.step}{replica}{row}: {what} {incident.key!r}"

@@ -6,7 +6,7 @@ the new steps to the detectors in `health/`. An incident is saved at once, and a
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -15,9 +15,10 @@ import numpy as np
 from jaxlog_tracking.buffers.fold import FetchedCalls
 from jaxlog_tracking.buffers.history import History, ScalarKeys, Series
 from jaxlog_tracking.errors import Once, suggest
+from jaxlog_tracking.health.detectors.levels import DriftFinder
 from jaxlog_tracking.health.detectors.nonfinite import NonFiniteStretch, NonFiniteStretches
 from jaxlog_tracking.health.detectors.spikes import Bursts, SpikeFinder, leaves_its_range
-from jaxlog_tracking.health.roles import watched_among
+from jaxlog_tracking.health.roles import gauges_among, has_moving_target, watched_among
 from jaxlog_tracking.rows import matches
 from jaxlog_tracking.runs.incidents import STEPS_AFTER, STEPS_BEFORE, Incident, StepValues
 from jaxlog_tracking.tracker.alarm import NonFiniteAlarm
@@ -31,7 +32,7 @@ MOST_VALUES = 2**22
 _SECONDS_BETWEEN_SEARCHES = 1.0
 _MOST_STEPS_WAITING = 4096
 
-_Grade: TypeAlias = Literal["spike", "high", "huge", "nonfinite", "lasting"]
+_Grade: TypeAlias = Literal["drift", "spike", "high", "huge", "nonfinite", "lasting"]
 _LEAST_SCORES: dict[_Grade, float] = {"spike": 0, "high": 25, "huge": 250}
 
 
@@ -41,11 +42,15 @@ class _Unfinished:
 
     step: int
     replica: int
-    cause: NonFiniteStretch | dict[str, float]  # or the score of each key that spiked
+    cause: (
+        NonFiniteStretch | dict[str, float] | str
+    )  # or the score of each key that spiked, or the key that drifted
     saved: Incident | None = None
 
     def grades(self, is_finished: bool) -> list[_Grade]:
         """The quotas that it may draw on, the mildest first."""
+        if isinstance(self.cause, str):
+            return ["drift"]
         if not isinstance(self.cause, NonFiniteStretch):
             return [grade for grade, least in _LEAST_SCORES.items() if max(self.cause.values()) >= least]
         lasts = is_finished and (self.cause.bad or self.cause.last_bad_step >= self.step + STEPS_AFTER)
@@ -133,6 +138,8 @@ class IncidentFinder:
         self._keys_seen: set[str] = set()
         self._watched, self._all = ScalarKeys(self._pick_watched), ScalarKeys(lambda keys: keys)
         self._spike_finders: dict[str, SpikeFinder] = defaultdict(lambda: SpikeFinder(options.replicas.size))
+        self._drift_finders: dict[str, DriftFinder] = defaultdict(lambda: DriftFinder(options.replicas.size))
+        self._must_fall: Collection[str] = ()
         self._bursts: dict[int, Bursts] = defaultdict(Bursts)
         self._stretches: dict[int, NonFiniteStretches] = defaultdict(NonFiniteStretches)
         self._unfinished: list[_Unfinished] = []
@@ -166,7 +173,7 @@ class IncidentFinder:
         try:
             if steps := self._schedule.take(self._history.first_step, closing):
                 self._find_nonfinite(steps)
-                self._find_spikes(steps)
+                self._find_rises(steps)
             for replica, stretches in self._stretches.items():
                 for each in stretches.lasting_relapses(closing):
                     self._alarm.see_relapse(each.keys[0], replica, each.step, each.last_bad_step)
@@ -180,6 +187,9 @@ class IncidentFinder:
 
     def _pick_watched(self, keys: Sequence[str]) -> list[str]:
         self._keys_seen.update(keys)
+        losses = [key for key, gauge in gauges_among(self._keys_seen).items() if gauge == "loss"]
+        # Of several losses, one may be traded against another, so only the plainest has to fall.
+        self._must_fall = () if has_moving_target(self._keys_seen) else sorted(sorted(losses), key=len)[:1]
         return (
             watched_among(keys) if self._globs is None else [key for key in keys if matches(key, self._globs)]
         )
@@ -214,12 +224,15 @@ class IncidentFinder:
             )
             self._unfinished += [_Unfinished(stretch.step, replica, stretch) for stretch in began]
 
-    def _find_spikes(self, steps: range) -> None:
+    def _find_rises(self, steps: range) -> None:
         spiked: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
         for key, (values, present) in self._history.series(steps, self._watched).items():
             curves = np.where(present & np.isfinite(values), values, np.nan)
             for index, replica, score in self._spike_finders[key].spikes_in(curves):
                 spiked[steps[index], replica][key] = score
+            if key in self._must_fall:
+                drifts = self._drift_finders[key].drifts_in(curves)
+                self._unfinished += [_Unfinished(steps[index], replica, key) for index, replica in drifts]
         for (step, replica), keys in sorted(spiked.items()):
             if self._bursts[replica].begins_one(step, max(keys.values())):
                 self._unfinished.append(_Unfinished(step, replica, keys))
@@ -267,6 +280,8 @@ class IncidentFinder:
         replica = None if not self._replicas else found.replica
         if isinstance(found.cause, NonFiniteStretch):
             return Incident("nonfinite", found.step, replica, found.cause.keys[0], found.cause.keys, around)
+        if isinstance(found.cause, str):
+            return Incident("drift", found.step, replica, found.cause, (found.cause,), around)
         so_far = around.up_to(found.step)
         unusual = tuple(
             key

@@ -332,3 +332,12 @@ def test_a_curve_that_spikes_by_nature_makes_few_incidents_and_a_far_higher_spik
     loss[200::150] += 1
     loss[2525] += 5
     assert [step for _, step, _ in found({"loss": loss})[0]] == [201, 351, 501, 2526]
+
+
+@pytest.mark.parametrize("every", [7, 1000])
+def test_a_loss_that_climbs_slowly_is_one_incident_unless_its_target_moves(every):
+    loss = falling(1000)
+    loss[500:] += np.linspace(0, 5, 500)
+    # It is a quarter above its lowest from about step 590, and three blocks of 32 steps have to show that.
+    assert found({"loss": loss}, every=every)[0] == [("drift", 672, "loss")]
+    assert found({"loss": loss, "episode_return": loss}, every=every)[0] == []

@@ -309,6 +309,8 @@ class Initialization(Cause):
         large = [
             each for each, size in outputs.items() if size > 20 and curves[each].values[:3].max() < 2 * size
         ]
+        if evidence.has_moving_target:  # A value is as large as the returns are.
+            large = [each for each in large if outputs[each] > min(1000, 2 * curves[each].last)]
         # A model that learns makes its outputs larger. One whose loss collapses as they shrink is undoing its start.
         last = next((each for each in outputs if not each.path), list(outputs)[-1])
         has_shrunk = first > 3 * abs(late) and curves[last].last < outputs[last] / 2.5

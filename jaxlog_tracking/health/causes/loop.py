@@ -65,17 +65,19 @@ class StateReset(Cause):
         """Weights whose norm changed by more than the norms of their updates add up to, which updates cannot do."""
         found = []
         for weights, updates in self.evidence.weights_with_updates():
-            weights, updates = map(self.evidence.with_single_steps, (weights, updates))
+            weights, single = map(self.evidence.with_single_steps, (weights, updates))
             if len(weights) < 4:
                 continue
-            way = np.interp(weights.steps, updates.steps, updates.values) * weights.widths
-            # Beside single steps, a row still stands for its whole window. Rounding moves a norm a little.
-            widths = np.maximum(weights.widths[1:], weights.widths[:-1])
-            is_single = widths == 1
-            bound = np.where(is_single, 1, self.evidence.window / np.minimum(widths, self.evidence.window))
-            excess = np.abs(np.diff(weights.values)) / (
-                bound * (way[1:] + way[:-1]) + 1e-3 * weights.values[1:]
+            steps = weights.steps
+            way = np.concatenate([[0], np.cumsum(updates.values * updates.widths)])
+            # A row is the mean of its window, so all updates since the start of the earlier window count.
+            ends = np.interp(
+                np.array([steps[:-1] - np.median(updates.widths), steps[1:]]), [0, *updates.steps], way
             )
+            own = np.interp(steps, single.steps, single.values)
+            bound = np.where(np.diff(steps) == 1, own[1:] + own[:-1], ends[1] - ends[0])
+            # Rounding moves a norm a little.
+            excess = np.abs(np.diff(weights.values)) / (bound + 1e-3 * weights.values[1:])
             near = (when.first <= weights.steps[1:]) & (weights.steps[:-1] < when.last)
             # A step may have several updates, so the bound is held against the rest of the run.
             least = max(1, 4 * np.nanquantile(excess[~near], 0.9)) if (~near).any() else np.inf

@@ -52,6 +52,10 @@ class NonFinite(Cause):
             )
         for finding in _nonfinite_rows(evidence, incidents, end):
             does_harm = self._does_harm(finding.evidence["keys"], finding.step, finding.evidence["lasted"])
+            if (
+                lasting and finding.evidence["lasted"]
+            ):  # An evaluation may meet the same fault a little sooner.
+                finding.evidence["plain_by"] = end
             yield finding if does_harm else as_remark(finding)
 
     @property

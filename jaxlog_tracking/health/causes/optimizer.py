@@ -68,7 +68,7 @@ class WrongSign(Cause):
                 and _peak(evidence.ratio) < WILD_RATIO
             ):
                 text = f"{quoted(rise.key)} climbed steadily from {rise.before:.3g} to {rise.extreme:.3g}"
-                if evidence.is_adaptive:
+                if evidence.is_adaptive is not False:
                     text += f", on updates of an ordinary size. {advice}"
                     yield self.finding(rise.kind, rise.when, rise.key, text)
                 else:
@@ -109,7 +109,9 @@ def _lone_layer(cause: Cause, is_too_large: bool) -> Iterator[Finding]:
     ratios = (
         each for each in evidence.tensors.values() if each.role == "updates" and each.statistic == "ratio"
     )
-    out = []
+    out, weights = [], evidence.gauge("params")
+    if weights and weights.last < weights.values[0] / 1.5:  # Weights that decay have large ratios too.
+        return
     # A bias starts at 0 and may stay near it, so its ratio can be anything.
     for curve in (evidence.curve(each.key) for each in ratios if each.path and not each.is_bias):
         if not curve or (end := curve.steps[-1]) < LASTING_STEPS:
@@ -227,7 +229,7 @@ def _crawl(evidence: Evidence) -> tuple[Curve, str] | None:
             score is None or stalls(score)
         )
     elif stalls(score):
-        is_held_back = peak < TINY_RATIO
+        is_held_back = peak < (LOW_RATIO if evidence.is_all_decay else TINY_RATIO)
     else:
         # Fine-tuning takes small steps too, but its loss levels off.
         half = score.between(score.steps[-1] / 2).thinned(4)
@@ -255,10 +257,16 @@ class Epsilon(Cause):
                     f"Adam's epsilon swamps the gradients: it makes up {value:.0%} of the divisor. {advice}"
                 )
                 yield self.finding("update_ratio", share.window(0), share.key, text, share=value)
-        elif (crawl := _crawl(evidence)) and not evidence.is_adaptive and (gain := _gain(evidence)) < 0.02:
-            text = f"{crawl[1]}. The updates are {gain:.1g} of the learning rate times the gradients, so Adam's epsilon"
-            text += f" swamps those, unless they are clipped that much. {advice}"
-            yield self.finding("update_ratio", crawl[0].window(0), crawl[0].key, text, gain=gain)
+        elif (crawl := _crawl(evidence)) and not evidence.is_adaptive:
+            (ratio, text), grads = crawl, evidence.gauge("grads")
+            if evidence.is_all_decay and grads and grads.last > 0:
+                text += ". The updates are all decay and no gradient"
+            elif (gain := _gain(evidence)) < 0.02:
+                text += f". The updates are {gain:.1g} of the learning rate times the gradients"
+            else:
+                return
+            text += f", so Adam's epsilon swamps the gradients, unless they are clipped that much. {advice}"
+            yield self.finding("update_ratio", ratio.window(0), ratio.key, text, ratio=_peak(ratio))
 
 
 def _gain(evidence: Evidence) -> float:
@@ -279,11 +287,7 @@ class LearningRateLow(Cause):
         evidence = self.evidence
         if crawl := _crawl(evidence):
             ratio, text = crawl
-            if (
-                evidence.is_adaptive is False
-                and not evidence.health("global_rms")
-                and not _gain(evidence) > 2
-            ):
+            if not evidence.is_adaptive and not evidence.health("global_rms") and not _gain(evidence) > 2:
                 text += (
                     f". The learning rate is too low, or Adam's epsilon too high; {LOG_HEALTH} tells which."
                 )

@@ -204,3 +204,46 @@ def fall(curve: Curve) -> float:
 def stalls(curve: Curve) -> bool:
     """Whether a curve never got clearly below where it began."""
     return fall(curve) < _AWAY or curve.first - curve.last < 0.05 * abs(curve.first)
+
+
+class DriftFinder:
+    """Follows a loss while it comes, for all replicas at once, and tells when it has climbed and stays up.
+
+    It keeps the means of blocks of steps, and doubles their length when they get too many, so its cost falls as the
+    run goes on. What it finds does not depend on how many steps it is given at a time.
+    """
+
+    def __init__(self, replicas: int) -> None:
+        self._means = np.empty((0, replicas))
+        self._length, self._filled = 16, 0
+        self._sums, self._counts = np.zeros((2, replicas))
+        self._is_up = np.zeros(replicas, bool)
+
+    def drifts_in(self, values: np.ndarray) -> list[tuple[int, int]]:
+        """Take the next steps, as `SpikeFinder` does. Returns the index and the replica at which each became plain."""
+        found, at = [], 0
+        while len(part := values[at : at + self._length - self._filled]):
+            self._sums += np.nansum(part, 0)
+            self._counts += (~np.isnan(part)).sum(0)
+            at, self._filled = at + len(part), self._filled + len(part)
+            if self._filled == self._length:
+                with np.errstate(all="ignore"):
+                    found += [(at - 1, replica) for replica in self._end_block()]
+        return found
+
+    def _end_block(self) -> list[int]:
+        means = self._means = np.vstack([self._means, self._sums / self._counts])
+        self._sums, self._counts, self._filled = 0 * self._sums, 0 * self._counts, 0
+        # The last three blocks have lost half of what the run had gained, and a quarter of the lowest level.
+        low = np.fmin.reduce(means)
+        is_up = means[-3:].min(0) > low + np.maximum((means[0] - low) / 2, np.abs(low) / 4)
+        self._is_up &= is_up
+        found = []
+        for replica in np.flatnonzero(is_up & ~self._is_up).tolist():
+            steps = np.flatnonzero(np.isfinite(means[:, replica]))
+            if any(rise.back_at is None for rise in rises(Curve("", steps, means[steps, replica]))):
+                self._is_up[replica] = True
+                found.append(replica)
+        if len(means) == 32:
+            self._means, self._length = (means[::2] + means[1::2]) / 2, 2 * self._length
+        return found
