@@ -320,7 +320,10 @@ class Evidence:
         stands_out = height > 3 * sorted([0, 0, 0, *others])[-3]
         earlier = np.abs(loss.between(0, rise.when.first - 1).values).max(initial=abs(rise.before))
         if self.has_moving_target:
-            return rise.kind != "spike" and height > (30 if rise.is_abrupt else 1e4) * earlier and stands_out
+            # Such a loss begins near 0, and takes a while to find its scale.
+            has_settled = earlier > 0 and rise.when.first > loss.steps[-1] / 8
+            is_vast = height > (30 if rise.is_abrupt else 1e4) * earlier
+            return has_settled and is_vast and stands_out and rise.kind != "spike"
         # The first steps often overshoot, and no single ones are kept that would show for how long.
         if rise.kind == "spike" or (rise.back_at or math.inf) <= WARM_UP_STEPS:
             return (

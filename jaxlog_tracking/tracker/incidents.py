@@ -132,9 +132,7 @@ class IncidentFinder:
         self.found: list[Incident] = []
         self._replicas, self._alarm, self._save, self._once = options.replicas, alarm, save, once
         self._history, self._schedule, self._quotas = History(options.replicas), _Schedule(), _Quotas()
-        self._globs: tuple[str, ...] | None = (
-            None if options.spikes == ("*loss", "*grads/global_norm") else options.spikes
-        )
+        self._globs = options.spikes
         self._keys_seen: set[str] = set()
         self._watched, self._all = ScalarKeys(self._pick_watched), ScalarKeys(lambda keys: keys)
         self._spike_finders: dict[str, SpikeFinder] = defaultdict(lambda: SpikeFinder(options.replicas.size))

@@ -24,13 +24,13 @@ class StateReset(Cause):
             self.evidence,
             "Check that the checkpoint is the latest, and that all of it is restored.",
         )
-        for rise in (rise for rise in evidence.loss_rises if rise.is_abrupt):
+        for rise in (rise for rise in evidence.loss_rises if rise.is_abrupt and rise.kind != "spike"):
             resume = next(
                 (step for step in evidence.resumes if rise.when.first <= step <= rise.plain_by), None
             )
             # The first batch on other weights may happen to be an easy one.
             when = When(rise.when.first - 4, rise.plain_by)
-            if leap := self._leap(when) or (rise.kind != "spike" and self._retreat(when)):
+            if leap := self._leap(when) or self._retreat(when):
                 key, before, after = leap
                 text = (
                     f"the run went on from other weights: {quoted(key)} went from {before:.3g} to {after:.3g}, which "
