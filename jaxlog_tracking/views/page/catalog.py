@@ -8,6 +8,7 @@ from typing import Any
 from jaxlog_tracking.analysis.bands import Estimator
 from jaxlog_tracking.analysis.choosing import ALL_BUT_SEEDS, group_outlines
 from jaxlog_tracking.analysis.fields import MISSING, differing_fields, find_fields, value_of
+from jaxlog_tracking.analysis.forks import parent_text
 from jaxlog_tracking.analysis.keys import headline_keys, select_keys
 from jaxlog_tracking.analysis.outlines import Outline, keys_of
 from jaxlog_tracking.analysis.reading import Reading
@@ -113,7 +114,7 @@ def _run(run: WatchedRun, values: list[int]) -> dict[str, object]:
         "step": outline.summary.step,
         "incidents": run.incidents,
         "tags": list(outline.tags),
-        "parent": f"{outline.parent.name} at {outline.parent.step}" if outline.parent else "",
+        "parent": parent_text([outline.parent]),
         "values": values,
     }
 

@@ -73,7 +73,7 @@ def whole_line(
             starts = places[is_bad & np.diff(is_bad, prepend=False)]
             facts["bad"] = starts[thin(starts.astype(np.float64), 1000)]
             facts["leftOut"] = [fault.name for fault in curve.left_out_faults]
-            facts["unfinished"] = curve.unfinished
+            facts["unfinished"] = list(curve.unfinished)
     else:
         return None
     if not len(places):

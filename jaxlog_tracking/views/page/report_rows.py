@@ -38,6 +38,7 @@ class ReportRows:
     ) -> None:
         self._runs, self._options, self._answers = runs, options, answers
         self._outlines = {number: outline_of(run) for number, run in runs.items()}
+        self._has_forks = any(run.manifest.parent for run in runs.values())
         self._telling = {number: telling_keys(tuple(run.summary.keys)) for number, run in runs.items()}
         self.counts = dict.fromkeys(itertools.chain(keys, *self._telling.values()), 0)
         for run in runs.values():
@@ -57,7 +58,7 @@ class ReportRows:
         """`ReportRuns` of `script/types.d.ts`."""
         runs = self._runs
         shared: dict[int, dict[int, float]] = {number: {} for number in runs}
-        if any(run.manifest.parent for run in runs.values()):
+        if self._has_forks:
             for one, other in itertools.combinations(runs, 2):
                 pair, keys = [runs[one], runs[other]], {*self._telling[one]} & {*self._telling[other]}
                 if math.isfinite(until := min(max(shared_until(pair, key)) for key in keys or ["wall_time"])):
@@ -88,10 +89,15 @@ class ReportRows:
         options, is_bootstrap = self._options, self._options.estimator.band == "bootstrap"
         every = {number: series_or_empty(run, key) for number, run in self._runs.items()}
         series = {number: own for number, own in every.items() if len(own[0])}
+
+        def value_of(stat: str, number: int) -> NDArray[np.float64]:
+            settled = [options.readings[stat].settled_at(self._runs[number], key)] if self._has_forks else []
+            return np.array([self._readings[stat][number][key], *settled], np.float64)
+
         facts: dict[str, object] = {
             "values": {
-                name: {number: np.array(own[key]) for number, own in read.items() if key in own}
-                for name, read in self._readings.items()
+                stat: {number: value_of(stat, number) for number, own in read.items() if key in own}
+                for stat, read in self._readings.items()
             }
         }
         if is_bootstrap:

@@ -91,7 +91,13 @@ export function cellOf(runs, key, stat, keys, estimator) {
   const values = keys.get(key)?.values[stat] ?? {}, having = runs.filter((run) => run.id in values);
   if (!having.length) return null;
   const diverged = divergedIn(runs, key, keys), ended = atTheEnd(having.filter((run) => !diverged.includes(run)));
-  const final = ended.length ? ended : having, counted = final.filter((run) => Number.isFinite(values[run.id][0]));
+  const final = (ended.length ? ended : having).filter((run, _, all) => {
+    const [value, settled] = values[run.id];
+    if (settled === undefined) return true;
+    const alike = all.filter(({ id }) => values[id][0] === value);
+    return !(settled <= sharedUntil(alike)[alike.indexOf(run)]);
+  });
+  const counted = final.filter((run) => Number.isFinite(values[run.id][0]));
   const numbers = counted.length
     ? estimate(counted.map((run) => values[run.id][0]), estimator)
     : [values[final[0].id][0], NaN, NaN];
@@ -181,14 +187,13 @@ function gridOf(tracks, sound, sample) {
   return grid.filter((place) => !late.some(({ places, at }) => places[0] <= place && place < at[0]));
 }
 
-/** For each track, the step up to which another stands for its rows. @param {Track[]} tracks @param {Track[]} sound */
-function sharedUntil(tracks, sound) {
-  const branchOf = (/** @type {Track} */ { run }) => run.branch ?? -Infinity;
-  const order = tracks.toSorted((a, b) =>
-    Number(sound.includes(b)) - Number(sound.includes(a)) || branchOf(a) - branchOf(b) || 0
+/** For each run, the step up to which another stands for its rows. @param {Member[]} runs @param {Member[]} shunned */
+function sharedUntil(runs, shunned = []) {
+  const order = runs.toSorted((a, b) =>
+    Number(shunned.includes(a)) - Number(shunned.includes(b)) || (a.branch ?? -Infinity) - (b.branch ?? -Infinity) || 0
   );
-  return tracks.map((track) =>
-    Math.max(...order.slice(0, order.indexOf(track)).map(({ run }) => track.run.shared[run.id] ?? -Infinity))
+  return runs.map((run) =>
+    Math.max(...order.slice(0, order.indexOf(run)).map(({ id }) => run.shared[id] ?? -Infinity))
   );
 }
 
@@ -216,12 +221,14 @@ export function lineOf(runs, key, x, smooth, keys, estimator) {
   if (!tracks.length) return null;
   const diverged = isGroup ? divergedIn(runs, key, keys) : [],
     unbroken = tracks.filter(({ run }) => !diverged.includes(run));
-  const sound = unbroken.length ? unbroken : tracks, shared = sharedUntil(tracks, sound);
+  const sound = unbroken.length ? unbroken : tracks,
+    shared = sharedUntil(tracks.map(({ run }) => run), unbroken.length ? diverged : []);
   const grid = gridOf(tracks, sound, isGroup && !x ? sample : null);
   const rows = tracks.map((track, row) => {
     const until = Number.isFinite(shared[row]) ? placeOf(track, shared[row]) : -Infinity;
+    const end = lastOf(diverged.includes(track.run) ? track.at : track.places);
     const raw = grid.map((place) => interpolated(place, track.at, track.values));
-    const covered = Array.from(grid, (place) => track.at[0] <= place && place <= lastOf(track.places) && place > until);
+    const covered = Array.from(grid, (place) => track.at[0] <= place && place <= end && place > until);
     // One point of a sample stands for several rows.
     const weight = smooth ** (sample ? Math.max(stored.runs[track.run.id].rows / grid.length, 1) : 1);
     return { raw, covered, values: smooth ? smoothed(raw, covered, weight) : raw, counts: sound.includes(track) };

@@ -160,7 +160,9 @@ function cellEntry({ values: [center, low, high], count, diverged, unfinished, i
   const band = isSymmetric
     ? ` \u00b1 ${numberText(Number((high - center).toPrecision(2)))}`
     : ` (${numberText(low)} to ${numberText(high)})`;
-  const marked = Object.entries({ diverged, unfinished }).filter(([, names]) => names.length);
+  const marked = Object.entries({ diverged, unfinished: size > 1 ? unfinished : [] }).filter(([, names]) =>
+    names.length
+  );
   const marks = marked.map(([word, names]) => size > 1 ? `${names.length} ${word}` : word);
   return {
     text: numberText(center) + (Number.isNaN(low) ? "" : band),

@@ -156,7 +156,7 @@ export interface ReportKey {
   /** If the rows were thinned, the steps around which every run has kept its rows. */
   sample: Float64Array | null;
   digits: number | null;
-  /** By the name of a reading. */
+  /** By the name of a reading: the value and, if any run is a fork, the step at which that was settled. */
   values: Record<string, Record<number, Float64Array>>;
   /** What `analysis` gave for the groups that the report opens with, where the script could not give the same. */
   groups: Record<string, Line | null>;
