@@ -159,11 +159,8 @@ def _keys(outlines: Sequence[Outline], patterns: Sequence[str]) -> dict[str, Any
     keys = select_keys(logged, usable) if usable or not patterns else []
     stacks = layer_stacks(keys)
     stacked = {key for stack in stacks.values() for key in stack.values()}
-    # Of many results, the loss of every split comes first.
-    plain = sorted(
-        [key for key in keys if key not in stacked] or keys, key=lambda key: "loss" not in key.lower()
-    )
-    columns = keys[:_COLUMNS] if patterns else headline_keys(plain, _COLUMNS)
+    plain = [key for key in keys if key not in stacked] or keys
+    columns = plain[:_COLUMNS] if patterns else headline_keys(losses_first(plain), _COLUMNS)
     return {
         "all": list(dict.fromkeys([*columns, *keys])),
         "plain": [key for key in logged if key not in stacked],
@@ -172,6 +169,11 @@ def _keys(outlines: Sequence[Outline], patterns: Sequence[str]) -> dict[str, Any
             {"title": title, "layers": list(own), "keys": list(own.values())} for title, own in stacks.items()
         ],
     }
+
+
+def losses_first(keys: Sequence[str]) -> list[str]:
+    """Where not all results have room, the loss of every split should."""
+    return sorted(keys, key=lambda key: "loss" not in key.lower())
 
 
 def _axes(outlines: Sequence[Outline], keys: Sequence[str]) -> list[str]:

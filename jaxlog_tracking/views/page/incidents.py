@@ -10,6 +10,7 @@ from jaxlog_tracking.runs.config import field_text
 from jaxlog_tracking.runs.incidents import Incident, series_keys
 from jaxlog_tracking.runs.reader import StoredRun
 from jaxlog_tracking.views.diagnose import diagnosis_lines
+from jaxlog_tracking.views.page.catalog import losses_first
 
 
 def diagnosis_of(run: StoredRun) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def diagnosis_of(run: StoredRun) -> dict[str, Any]:
 
     def entry(incident: Incident) -> dict[str, object]:
         known = series_keys(incident)
-        first = dict.fromkeys([*blamed, incident.key, *headline_keys(known, 1)])
+        first = dict.fromkeys([*blamed, incident.key, *headline_keys(losses_first(known), 1)])
         # `describe` quotes the key for a terminal.
         text = run.describe(incident).replace(repr(incident.key), f"'{incident.key}'")
         others = len(incident.keys) - 1

@@ -97,7 +97,8 @@ export function layersPicture(layers, onChoose) {
       Object.assign(context, { fillStyle: "#667085", textAlign: "left" });
       for (const place of [0, 0.5, 1]) {
         const text = numberText(colours.value(place), digitsBetween(colours.low, colours.high, 3));
-        context.fillText(text, right + 20, bottom - place * (bottom - top), 50);
+        const sign = place === 0 && colours.hasLess ? "\u2264" : place === 1 && colours.hasMore ? "\u2265" : "";
+        context.fillText(sign + text, right + 20, bottom - place * (bottom - top), 50);
       }
       return [...new Set(layers.flatMap(({ curves }) => curves.notes)), hasBad ? "Red: not finite." : ""];
     },
@@ -118,11 +119,12 @@ export function layersPicture(layers, onChoose) {
 function colourScale(lines, x) {
   const inView = lines.flatMap((line) => [...line.y.filter((_, at) => x.low <= line.x[at] && line.x[at] <= x.high)]);
   const sorted = Float64Array.from(inView).filter(Number.isFinite).sort(), cut = Math.floor(sorted.length / 100);
-  if (!sorted.length) return linearScale(0, 1);
+  if (!sorted.length) return { ...linearScale(0, 1), hasLess: false, hasMore: false };
   let [low, high] = [sorted[cut], sorted[sorted.length - 1 - cut]];
   if (low === high) [low, high] = [sorted[0], sorted[sorted.length - 1]];
   const least = sorted.reduce((found, value) => value ? Math.min(found, Math.abs(value)) : found, Infinity);
-  return view.log || (low > 0 && high > 100 * low) ? logScale(low, high, least) : linearScale(low, high);
+  const scale = view.log || (low > 0 && high > 100 * low) ? logScale(low, high, least) : linearScale(low, high);
+  return { ...scale, hasLess: sorted[0] < low, hasMore: sorted[sorted.length - 1] > high };
 }
 
 /** @param {Histograms} histograms @returns {Picture} */
