@@ -65,7 +65,14 @@ def test_a_seed_that_one_run_logged_stays_a_key(seeds, config):
 @pytest.mark.parametrize(
     ("text", "warning", "count"),
     [
-        ("step,seed,x\n1,0,1\n2,1,2\n3,0,3\n", "'seed' has several values, but the steps only rise", 1),
+        (
+            "step,seed,x\n1,0,1\n2,1,2\n3,0,3\n",
+            "'seed' has several values, but the steps never start again",
+            1,
+        ),
+        ("step,seed,x\n4,0,1\n3,1,2\n2,0,3\n1,1,4\n", ".* never start again", 1),
+        ("step,seed,x,y\n1,0,1,\n2,1,2,\n3,0,3,\n2,,,9\n", ".* never start again", 1),
+        ("step,run,x,y\n1,0,1,\n2,0,2,\n2,1,,5\n3,1,3,\n", ".* never start again", 1),
         ("step,run,x\n1,job-a,1\n2,job-b,2\n", "the text in 'run' changes within a run", 1),
         ("step,seed,phase,x,y,t\n1,0,a,1,,1\n1,0,b,,2,2\n2,0,a,3,,3\n2,0,b,,4,4\n", "the text in 'phase'", 1),
         ("step,seed,date,x\n1,0,Mon,1\n2,0,Tue,2\n1,1,Wed,3\n2,1,Thu,4\n", "the text in 'date'", 2),

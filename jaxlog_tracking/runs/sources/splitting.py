@@ -104,7 +104,7 @@ def _columns_that_split(
     columns = table.lines.columns
     varying = [name for name, column in cells.items() if len(set(column) - {None}) > 1]
     by = [name for name in varying if names_runs(name)]
-    if by and _is_one_run(columns.steps, cells, by, notify):
+    if by and _is_one_run(columns, cells, by, notify):
         by = []
     # Several algorithms often share their seeds. So other text names runs too, if lines differ in nothing else but
     # their values. That leaves out dates, which are new at each step.
@@ -119,21 +119,26 @@ def _columns_that_split(
 
 
 def _is_one_run(
-    steps: NDArray[np.int64],
+    columns: Columns,
     cells: Mapping[str, Sequence[_Cell]],
     by: Sequence[str],
     notify: Callable[[str], None],
 ) -> bool:
     """Whether the columns `by` may as well hold values that one run logged."""
+    steps = columns.steps
     groups = [rows for values, rows in _groups([cells[name] for name in by]).items() if set(values) != {None}]
     own = sorted((np.unique(steps[rows]) for rows in groups), key=lambda steps: int(steps[0]))
     if all(first[-1] < second[0] for first, second in itertools.pairwise(own)):
         return True
-    joined = np.concatenate(own)
-    if (np.diff(steps) < 0).any() or len(np.unique(joined)) < len(joined):
+    named = np.sort(np.concatenate(groups))
+    if (np.diff(steps[named]) < 0).any() and (np.diff(steps[named]) > 0).any():
         return False
+    for key, at in columns.positions.items():
+        logged = steps[named[columns.present[named, at]]]
+        if key not in (*by, "wall_time") and not np.diff(logged).all():
+            return False
     notify(
-        f"{listed(by)} has several values, but the steps only rise, so the file is read as one run. "
+        f"{listed(by)} has several values, but the steps never start again, so the file is read as one run. "
         f"If it holds several, sort it by {listed(by)}."
     )
     return True
