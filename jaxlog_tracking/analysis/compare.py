@@ -102,12 +102,15 @@ class Pair:
 
     @functools.cached_property
     def growth(self) -> Growth | None:
+        """`None` if rows stand for different steps, since their gap then says nothing of the runs."""
+        if not self.first_unequal or self.first_unequal.windows_differ:
+            return None
         sizes = {
             key: own
             for key, own in self._unequal.items()
             if not _is_checksum(self.actual, self.expected, key)
         }
-        return growth_of(self.actual, sizes, self.first_unequal.step) if self.first_unequal else None
+        return growth_of(self.actual, sizes, self.first_unequal.step)
 
     @property
     def setup(self) -> dict[str, Changes]:

@@ -69,12 +69,14 @@ class Parting:
     Attributes:
         window: The first and the last count of steps in that row, if it stands for several.
         is_guess: Whether other keys differ at that step too, and only their names say that this one comes first.
+        windows_differ: Whether the two rows stand for different steps, as with another `every`.
     """
 
     step: int
     key: str
     window: tuple[int, int] | None
     is_guess: bool
+    windows_differ: bool
 
 
 def first_parting(actual: StoredRun, expected: StoredRun, steps: Mapping[str, int]) -> Parting:
@@ -85,7 +87,9 @@ def first_parting(actual: StoredRun, expected: StoredRun, steps: Mapping[str, in
     # A value that was written, and not reduced over a window, belongs to its own step alone.
     run = next((run for run in (actual, expected) if key in run.manifest.reducers), None)
     window = None if run is None else _window(run, key, step)
-    return Parting(step, key, window if window and window[0] < window[1] else None, order.is_guess(keys))
+    windows = {_window(own, key, step) for own in (actual, expected) if run} - {None}
+    several = window if window and window[0] < window[1] else None
+    return Parting(step, key, several, order.is_guess(keys), windows_differ=len(windows) > 1)
 
 
 def _window(run: StoredRun, key: str, step: int) -> tuple[int, int] | None:
@@ -94,7 +98,8 @@ def _window(run: StoredRun, key: str, step: int) -> tuple[int, int] | None:
     if step not in logged:
         return None
     counts = run.counts()[np.searchsorted(run.columns.steps, logged[logged <= step][-2:])].tolist()
-    return (counts[0] if len(counts) == 2 else int(run.manifest.origin.get("step") or 0)) + 1, counts[-1]
+    start = 0 if run.manifest.parent else int(run.manifest.origin.get("step") or 0)
+    return (counts[0] if len(counts) == 2 else start) + 1, counts[-1]
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,11 @@ def comparison_text(comparison: Comparison) -> str:
             pair.first.key,
         ):
             lines.append(f"Within the tolerances, they differ {_place(unequal)}.")
+        if pair.first.windows_differ:
+            lines.append(
+                "There the two rows stand for different steps, as with another `every` or after a restart. "
+                "That alone may be the cause."
+            )
         lines += _setup_lines(pair.setup)
         if pair.growth:
             lines += _growth_lines(pair.growth)
@@ -141,6 +146,7 @@ def comparison_json(comparison: Comparison) -> str:
             "match": comparison.is_match,
             "first": first and {"step": first.step, "key": first.key},
             "window": first and first.window,
+            "windows_differ": first and first.windows_differ,
             "key_is_guess": first and first.is_guess,
             "replica": pair.name if pair and first and has_replicas else None,
             "first_unequal": unequal and {"step": unequal.step, "key": unequal.key},

@@ -163,3 +163,14 @@ def test_the_replica_that_parts_first_leads(jaxlog):
     assert lines(jaxlog)[0].startswith("The runs differ in replica_1 from step 2, first in x ")
     assert len([line for line in lines(jaxlog) if line.startswith("replica_0")]) == 2  # One key, and a count.
     assert report(jaxlog)["replica"] == "replica_1"
+
+
+def test_equal_runs_with_other_windows_get_no_verdict(jaxlog):
+    for name, every in {"a": 1, "b": 2}.items():
+        with JaxLogTracker("csv", dir=name, every=every) as tracker:
+            for step in range(1, 11):
+                tracker.log({"loss": 1 / step})
+    assert lines(jaxlog)[1].startswith("There the two rows stand for different steps")
+    found = report(jaxlog)
+    assert found["windows_differ"]
+    assert found["growth"] is None
