@@ -17,7 +17,8 @@ from jaxlog_tracking.analysis.forks import branch_step, shared_until
 from jaxlog_tracking.analysis.groups import configs_of, member_names, numbered
 from jaxlog_tracking.analysis.keys import select_keys, series_or_empty
 from jaxlog_tracking.analysis.standing import Standing
-from jaxlog_tracking.errors import JaxLogKeyError, JaxLogValueError, listed, suggest, warn
+from jaxlog_tracking.analysis.wording import option
+from jaxlog_tracking.errors import JaxLogKeyError, JaxLogTypeError, JaxLogValueError, listed, suggest, warn
 from jaxlog_tracking.rows import COUNT_KEY, matches
 from jaxlog_tracking.runs.reader import StoredRun
 
@@ -227,10 +228,13 @@ def x_title(runs: Sequence[StoredRun], x: str | None) -> str:
     """What the x axis shows. It is a warning if some runs lack the key `x`, and an error if all do."""
     if x is None:
         return " / ".join(dict.fromkeys(_step_name(run) for run in runs if len(run.columns.steps))) or "step"
+    if not isinstance(x, str):
+        raise JaxLogTypeError(f"x takes one key, and got {x!r:.80}.")
     lacking = [run.manifest.name for run in runs if not len(series_or_empty(run, x)[0])]
     if len(lacking) == len(runs):
         keys = {key for run in runs for key in run.columns.positions}
-        raise JaxLogKeyError(f"No run has the key {x!r} for the x axis.{suggest(x, keys)}")
+        hint = f" For the step, leave {option('x')} out." if x == "step" else suggest(x, keys)
+        raise JaxLogKeyError(f"No run has the key {x!r} for the x axis.{hint}")
     if lacking:
         warn(f"These runs have no key {x!r} for the x axis, and are not drawn: {listed(lacking, show=str)}.")
     return "seconds since the first row" if x == "wall_time" else x

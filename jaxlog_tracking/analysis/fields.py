@@ -118,7 +118,14 @@ def find_fields(names: Iterable[str], configs: Sequence[Config], others: Iterabl
 
 
 def is_seed(field: str) -> bool:
-    return re.search(r"seed|(^|[._])(p?rng|replica)(_?key)?$", field, re.IGNORECASE) is not None
+    """Whether the field names a seed. One that counts seeds, or the random steps before training, is a setting.
+
+    >>> [is_seed(field) for field in ("env.seed", "seed_id", "rng_key", "num_seeds", "seed_steps")]
+    [True, True, True, False, False]
+    """
+    name = field.lower()
+    is_count = re.search(r"(^|[._])(n_|num_?)seed|seed_?(step|frame|episode|sample)s", name)
+    return not is_count and re.search(r"seed|(^|[._])(p?rng|replica)(_?key)?$", name) is not None
 
 
 def partition(configs: Sequence[Config], fields: Sequence[str]) -> list[list[int]]:

@@ -23,9 +23,13 @@ _EDGES = {"": "center", "/low": "low", "/high": "high"}
 def table_frame(groups: Sequence[Group], lines: Sequence[Line], keys: Sequence[str]) -> "pandas.DataFrame":
     """What `Runs.table` returns."""
     cells = [[cell for key in keys if (cell := line.cell(key))] for line in lines]
+    # A run that broke before it had a value is marked too, although its line may have no cell.
+    diverged = [{run for key in keys for run in line.standing.diverged(key)} for line in lines]
     extras: dict[str, Sequence[object]] = {
-        "diverged": [len({name for cell in own for name in cell.diverged}) for own in cells],
-        "unfinished": [len({name for cell in own for name in cell.unfinished}) for own in cells],
+        "diverged": list(map(len, diverged)),
+        "unfinished": [
+            len(set(line.standing.unfinished) - own) for line, own in zip(lines, diverged, strict=True)
+        ],
         "parent": [line.parents for line in lines],
     }
     columns = _field_columns(groups, ["runs", *extras, *keys]) | {"runs": [len(line.runs) for line in lines]}
@@ -39,7 +43,9 @@ def table_frame(groups: Sequence[Group], lines: Sequence[Line], keys: Sequence[s
             columns[name + end] = [getattr(cell, edge) if cell else math.nan for cell in own]
         _warn_if_it_would_win(key, lines, own)
     frame = _frame(columns | {name: values for name, values in extras.items() if any(values)})
-    order = sorted(range(len(lines)), key=lambda at: not all(cell.is_sound for cell in cells[at]))
+    order = sorted(
+        range(len(lines)), key=lambda at: bool(diverged[at]) or not all(cell.is_sound for cell in cells[at])
+    )
     return frame.take(order).reset_index(drop=True)
 
 

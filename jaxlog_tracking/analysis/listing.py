@@ -9,6 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -27,8 +28,12 @@ from jaxlog_tracking.analysis.forks import parent_text, shared_until
 from jaxlog_tracking.analysis.outlines import Outline, keys_of
 from jaxlog_tracking.analysis.reading import Reading
 from jaxlog_tracking.analysis.standing import Standing
+from jaxlog_tracking.analysis.wording import option
 from jaxlog_tracking.errors import JaxLogKeyError, listed, suggest, warn
 from jaxlog_tracking.runs.config import Config
+
+# Runs that log at the end of each episode never end at quite the same step.
+_NEAR_THE_END = 0.9
 
 
 @dataclass(frozen=True)
@@ -181,6 +186,7 @@ def lines_of(
         line_of(group.name, runs, keys, reading, estimator)
         for group, runs in zip(groups, members, strict=True)
     ]
+    _warn_of_short_runs(lines)
     if reading.at:
         read = (pair for line in lines for pair in zip(line.runs, line.values, strict=True))
         lacking = [
@@ -193,6 +199,23 @@ def lines_of(
                 f"of the {reading.at[0]} of {reading.at[1]!r}."
             )
     return lines
+
+
+def _warn_of_short_runs(lines: Sequence[Line]) -> None:
+    """A file from elsewhere does not say that its run was killed, and a parent may have ended where its forks began."""
+    short = []
+    for line in (line for line in lines if len(line.runs) > 1):
+        parents = {Path(run.parent.path).name for run in line.runs if run.parent}
+        furthest = max(run.summary.step or 0 for run in line.runs)
+        for run, values in zip(line.runs, line.values, strict=True):
+            is_in_doubt = run.status is None or (run.status == "finished" and run.path.name in parents)
+            if is_in_doubt and values and (end := run.summary.step or 0) < _NEAR_THE_END * furthest:
+                short.append(f"{run.name} (step {end} of {furthest})")
+    if short:
+        warn(
+            f"Some runs end well before others of their group, yet count as finished: {listed(short, 3, str)}. "
+            f"If they are not, leave them out with {option('where')}."
+        )
 
 
 def line_of(

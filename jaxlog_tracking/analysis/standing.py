@@ -95,11 +95,16 @@ class Standing:
         return self._known_extremes[key][run]
 
     def _usual(self, key: str) -> float:
-        """The greatest size that the key reaches in the median run."""
+        """The greatest size that the key reaches in the median run, and at least 1.
+
+        Where rewards are sparse, most seeds stay next to 0, and the one that learns must not look as if it blew up.
+        """
         if key not in self._known_usual:
             every = (self._extremes(run, key) for run in range(len(self._summaries)))
             peaks = (max(map(abs, filter(math.isfinite, own)), default=0) for own in every)
-            self._known_usual[key] = statistics.median_low([peak for peak in peaks if peak] or [0.0])
+            self._known_usual[key] = max(
+                1.0, statistics.median_low([peak for peak in peaks if peak] or [0.0])
+            )
         return self._known_usual[key]
 
     def _limit(self, run: int, key: str) -> float:

@@ -1,7 +1,7 @@
 """`read_runs` and `Runs`: many runs at once, for Python programs and notebooks."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -89,9 +89,10 @@ class Runs(Sequence[Run]):
                 raise JaxLogTypeError(
                     f"where takes values, or lists of them, and got a function for {name!r}."
                 )
-            plain = snapshot_config({name: list(value) if isinstance(value, range) else value})[name]
+            items = value.tolist() if hasattr(value, "tolist") else value
             # A list may also be the value itself, as in `sizes=[64, 64]`.
-            wanted[name] = [plain, *plain] if isinstance(plain, list) else [plain]
+            choices = [value, *items] if isinstance(items, list | tuple | Set | range) else [value]
+            wanted[name] = [snapshot_config({name: choice})[name] for choice in choices]
         return self._part([self._outlines[index] for index in matching(self._outlines, wanted)])
 
     def table(

@@ -5,12 +5,13 @@ import math
 import pickle
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from jaxlog_tracking import JaxLogError, JaxLogWarning, read_runs
+from jaxlog_tracking import JaxLogError, JaxLogWarning, read_run, read_runs
 from jaxlog_tracking.analysis import outlines
 from jaxlog_tracking.cli import main
 from jaxlog_tracking.runs import format as fmt
@@ -266,3 +267,57 @@ def test_runs_that_the_last_release_pickled_have_the_new_methods():
     assert len(runs.where(tag="none")) == 0
     assert runs.where(name="plain").table("loss", tail=1)["loss"].tolist() == [0.375]
     assert set(runs.curves("loss")["name"]) == {run.name for run in runs}
+
+
+def test_the_one_seed_that_finds_a_sparse_reward_has_not_blown_up():
+    for seed, (loss, score) in enumerate([(0.5, 60), (1e-9, 0), (1e-9, 0)]):
+        write_run(f"runs/{seed}", {"value_loss": [1e-9, loss], "return": [0, score]})
+    table = read_runs("runs").table("return", by=[])
+    assert table["return"].tolist() == [20]
+    assert "diverged" not in table
+
+
+def test_random_steps_before_training_are_a_setting_and_no_seed():
+    for index in range(4):
+        add(index, [index], seed=index % 2, seed_steps=index // 2)
+    assert read_runs("runs").table("loss", by="*")["loss"].tolist() == [0.5, 2.5]
+
+
+def test_a_run_that_broke_before_its_first_value_is_marked_and_comes_last():
+    add("a", [1, NAN]), add("b", [1], more={"score": [5]}), add("c", [1], "running")
+    table = read_runs("runs").table("score")
+    assert table[["name", "diverged", "unfinished"]].values.tolist() == [
+        ["b", 0, 0],
+        ["c", 0, 1],
+        ["a", 1, 0],
+    ]
+
+
+def test_a_short_run_that_counts_as_finished_is_a_warning():
+    make_file("step,seed,loss\n2,0,9\n2,1,9\n95,1,1\n2,2,9\n100,2,1\n")
+    with pytest.warns(JaxLogWarning, match=re.escape("finished: file/seed=0 (step 2 of 100). If")):
+        read_runs("file.csv").table("loss", by=[], stat="min")
+    parent, fork = add("a", [3]), add("b", [3, 2, 1])
+    assert read_runs("runs").table("loss", by=[])["loss"].tolist() == [2]
+    fmt.write_manifest(fork, replace(fmt.read_manifest(fork), parent=fmt.Parent("a", parent.absolute(), 1)))
+    with pytest.warns(JaxLogWarning, match=re.escape("a (step 1 of 3)")):
+        read_runs("runs").table("loss", by=[])
+
+
+def test_a_mistyped_path_gets_the_nearest_one():
+    add("base", [1])
+    for read, path in [(read_runs, "runs/bsae"), (read_run, "runs/bas"), (read_run, "rnus/base")]:
+        with pytest.raises(JaxLogError, match=re.escape(f"Did you mean {Path('runs/base')}?")):
+            read(path)
+
+
+def test_where_takes_a_long_array():
+    add("a", [1], seed=150), add("b", [1], seed=300)
+    assert [run.name for run in read_runs("runs").where(seed=np.arange(200))] == ["a"]
+
+
+@pytest.mark.parametrize(("x", "message"), [(["loss"], "x takes one key"), ("step", "leave x out")])
+def test_a_bad_x_axis(x, message):
+    add("a", [1])
+    with pytest.raises(JaxLogError, match=message):
+        read_runs("runs").curves("loss", x=x)
