@@ -41,7 +41,7 @@ from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tree.boundary import Retrace, picker
 from jaxlog_tracking.tree.keys import KeyClaims
-from jaxlog_tracking.tree.log import PyTree
+from jaxlog_tracking.tree.log import PyTree, reducers_in
 from jaxlog_tracking.tree.walk import REGISTERED, Site, flatten
 
 _CACHE_SIZE = 128
@@ -171,8 +171,9 @@ class _Route:
         self._program = functools.partial(
             _PackFunction, selection=selection, replicas=replicas, capacity=capacity
         )
-        self._on_host = [site for site in chosen.sites if _is_host_array(site, example)]
-        self._rest = Chosen(tuple(s for s in chosen.sites if not _is_host_array(s, example)), chosen.label)
+        sites = [each for site in chosen.sites for each in _with_bits_apart(site, example)]
+        self._on_host = [site for site in sites if _is_host_array(site, example)]
+        self._rest = Chosen(tuple(site for site in sites if not _is_host_array(site, example)), chosen.label)
         self._programs = [self._program(self._rest.sites, chosen.label, example)]
         self._by_placement: dict[Any, list[_PackFunction]] = {}
         # With several processes, always group by device. If global arrays and a process's own went into one call,
@@ -347,7 +348,17 @@ def _is_host_array(site: Site, leaves: Sequence[object]) -> bool:
         and host_can_reduce(site.reduce)
         and not any(isinstance(leaf, jax.Array) for leaf in own)
     )
-    return on_host and any(isinstance(leaf, np.ndarray) for leaf in own)
+    # A number would otherwise be widened to 64 bits, so one whose own bits matter is treated as an array.
+    return on_host and (site.reads_bits or any(isinstance(leaf, np.ndarray) for leaf in own))
+
+
+def _with_bits_apart(site: Site, leaves: Sequence[object]) -> list[Site]:
+    """Two sites in place of one whose other reducers would narrow a host value before its bits are read."""
+    if not site.reads_bits or host_can_reduce(site.reduce) or isinstance(leaves[site.needs()[0]], jax.Array):
+        return [site]
+    reducers = reducers_in(site.reduce)
+    halves = (tuple(each for each in reducers if each.reads_bits == flag) for flag in (False, True))
+    return [replace(site, reduce=half) for half in halves]
 
 
 def _with_weights_beside_values(sites: Sequence[Site], leaves: Sequence[object]) -> list[Any]:

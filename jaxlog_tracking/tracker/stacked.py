@@ -60,12 +60,13 @@ class StackedSteps:
 
     @property
     def fits_the_device(self) -> bool:
-        """False if JAX would round a NumPy array of 64 bits, or wrap it around."""
+        """False if JAX would round a NumPy array of 64 bits, wrap it around, or change its checksum."""
+        by_bits = {at for site in self._chosen.sites if site.reads_bits for at in site.positions}
         with np.errstate(all="ignore"):
             return all(
-                np.array_equal(x, x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), equal_nan=True)
-                for x in self._stacked.values()
-                if isinstance(x, np.ndarray)
+                at not in by_bits and np.array_equal(x, x.astype(narrow), equal_nan=True)
+                for at, x in self._stacked.items()
+                if isinstance(x, np.ndarray) and (narrow := jax.dtypes.canonicalize_dtype(x.dtype)) != x.dtype
             )
 
     def words(self, selection: Selection) -> tuple[Layout, np.ndarray]:

@@ -111,6 +111,11 @@ class Site:
             composite=None if self.collected else self.composite,
         )
 
+    @property
+    def reads_bits(self) -> bool:
+        """Whether one of its reducers needs the value in its own dtype."""
+        return any(reducer.reads_bits for reducer in reducers_in(self.reduce))
+
     def value(self, leaves: Sequence[Any]) -> Any:
         if self.bundled is not None or (self.collected and self.part is not None):
             partial = self.partial_in(leaves)

@@ -109,3 +109,26 @@ def test_replicas_in_a_scan():
 
 def test_the_value_is_the_one_that_stored_runs_hold():
     assert on_host(np.arange(1024, dtype=np.int32).reshape(2, 512)) == 846580228
+
+
+@pytest.mark.parametrize("others", [(), ("mean",), ("norm",)])
+def test_a_host_value_keeps_its_dtype_whatever_shares_its_tuple(others):
+    values = {"array": np.array([1 + 2**-52, 0]), "float": 1 + 2**-52, "narrow": np.float32(3), "flag": True}
+    row = row_of(Log(values, (*others, "checksum")))
+    assert {key: row[f"{key}/checksum"] for key in values} == {
+        key: on_host(np.array([x]).ravel()) for key, x in values.items()
+    }
+    assert [row[f"narrow/{other}"] for other in others] == [3] * len(others)
+
+
+def test_a_number_stands_for_all_replicas():
+    with JaxLogTracker(replicas=2) as tracker:
+        tracker.log({"x": Log(3.0, ("norm", "checksum"))})
+    assert tracker.latest["x/checksum"].tolist() == [on_host(np.array([3.0]))] * 2
+
+
+@pytest.mark.parametrize("xs", [np.arange(6).reshape(2, 3), np.float32([1, 2])], ids=["int64", "scalars"])
+def test_log_steps_keeps_the_dtype(xs):
+    with JaxLogTracker() as tracker:
+        tracker.log_steps({"x": Log(xs, "checksum")})
+    assert tracker.latest["x"] == row_of(*({"x": Log(x, "checksum")} for x in xs))["x"] == on_host(xs)
