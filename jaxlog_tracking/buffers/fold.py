@@ -340,7 +340,8 @@ class Totals:
                 for n, neighbours in itertools.groupby(calls, operator.itemgetter(1)):
                     states = batches[n][1].map(operator.itemgetter([at for _, _, at in neighbours]))
                     self._add_group((reducer, keys), _Folded(collapse(states)))
-            except Exception as error:
+            except BaseException as error:
+                _reraise_ctrl_c(error)
                 self._give_up(keys, reducer, error)
 
     def _split_up(self, names: Iterable[tuple[Reducer, tuple[str, ...]]]) -> None:

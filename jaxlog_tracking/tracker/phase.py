@@ -28,6 +28,7 @@ from jaxlog_tracking.tracker.monitor import Timers
 from jaxlog_tracking.tracker.rows import RowRequest, by_key
 from jaxlog_tracking.tracker.steps import Steps
 from jaxlog_tracking.tracker.windows import PhaseRow
+from jaxlog_tracking.tracker.worker import Worker
 
 
 class Phase:
@@ -35,6 +36,7 @@ class Phase:
 
     def __init__(self) -> None:
         self._result: Future[dict[str, Any]] | None = None
+        self._worker: Worker | None = None  # that makes the result
 
     @property
     def result(self) -> dict[str, Any]:
@@ -42,6 +44,11 @@ class Phase:
         if self._result is None:
             raise JaxLogRuntimeError(
                 "A phase has a result only after its with block has ended without an error."
+            )
+        if not self._result.done() and self._worker is not None and self._worker.is_current:
+            raise JaxLogRuntimeError(
+                "A phase's result was read by code that is making this or an earlier row, such as a function in "
+                "derive, and would wait for that row for ever. Read tracker.latest there."
             )
         return self._result.result()
 
@@ -105,7 +112,7 @@ class OpenPhase:
                 raise
 
         self.run_steps.request_single_row(self.window, make_row)
-        self.handle._result = result
+        self.handle._worker, self.handle._result = self.run_steps.worker, result
         if distributed:
             self.handle._result = Future()
             self.handle._result.set_result(_from_process_0(result.result()))

@@ -43,7 +43,7 @@ class Steps:
         self.closed = False
         self._waits_for_rows = options.on_nonfinite == "raise"
         self.lock = threading.Lock()
-        self.windows, self._worker, self._monitor = windows, worker, monitor
+        self.windows, self.worker, self._monitor = windows, worker, monitor
         self._reading: Reading = {}  # when the open window began
         self._window_start = 0
         self._last_news = time.perf_counter()  # when a window last ended, or a phase
@@ -72,13 +72,13 @@ class Steps:
                 self.count, self._mid_step = step, False
             if advance and not step % self.every and self.aggregates:
                 if self._waits_for_rows:
-                    earlier = self.rows, self._worker.mark()
+                    earlier = self.rows, self.worker.mark()
                 self._end_window(None if pushes and pushes[0].after is not None else fence())
             elif window.crowded:
                 self._fold(window, self.windows.fold)
             else:
                 return None
-        self._worker.keep_up()
+        self.worker.keep_up()
         return earlier
 
     def add_fetched(self, words: np.ndarray, layout: Layout, times: np.ndarray | None = None) -> None:
@@ -99,7 +99,7 @@ class Steps:
                     self._fold(self.window, self.windows.fold)
                 else:
                     self._end_window(None, None if times is None else float(times[self.count - first - 1]))
-        self._worker.keep_up()
+        self.worker.keep_up()
 
     def times_of(self, steps: int) -> np.ndarray:
         """When each of so many steps ended, if they took equally long and filled the time since the last news."""
@@ -124,15 +124,15 @@ class Steps:
     def request_single_row(self, window: Window, make: Callable[..., object]) -> None:
         """Have the worker call `make(tapes, request)` with the tapes of a phase or a write."""
         with self.lock:
-            if self.closed and not self._worker.is_current:
+            if self.closed and not self.worker.is_current:
                 raise JaxLogRuntimeError(_OVERTAKEN)
             # The row shows the latest label, and comes after the writes in earlier steps. Both are still on tapes.
             layouts = (tape.calls[-1].layout for tape in self.window.tapes if tape.calls)
             if any(layout.label or layout.writes for layout in layouts):
                 self._fold(self.window, self.windows.fold)
-            self._worker.submit(functools.partial(make, request=self._request(self.count)), window)
-        self._worker.hurry()
-        self._worker.keep_up()
+            self.worker.submit(functools.partial(make, request=self._request(self.count)), window)
+        self.worker.hurry()
+        self.worker.keep_up()
 
     def write(self, window: Window, replica: int | None, media: Mapping[str, Media]) -> None:
         """Make a row of the one call in `window`. For one `replica`, its values have no axis of replicas."""
@@ -153,23 +153,23 @@ class Steps:
             self.windows.clock.catch_up(asked, [after])
             run(count)
 
-        self._worker.call(job, after)
+        self.worker.call(job, after)
 
     def hand_over(self, window: Window, row: SingleRow) -> None:
         """Have the tapes of a phase folded before it ends."""
         with self.lock:
             self._fold(window, row.fold)
-        self._worker.keep_up()
+        self.worker.keep_up()
 
     def _fold(self, window: Window, fold: Callable[..., None]) -> None:
         # Folding makes the rows of the writes inside the steps. They share the number of the next row.
-        self._worker.submit(
+        self.worker.submit(
             functools.partial(fold, request=RowRequest(self.rows + 1, self.count, 0.0)), window
         )
 
     def _request(self, count: int, after: jax.Array | None = None) -> RowRequest:
         self.rows += 1
-        return RowRequest(self.rows, count, time.perf_counter(), after, self._worker.is_current)
+        return RowRequest(self.rows, count, time.perf_counter(), after, self.worker.is_current)
 
     def _end_window(self, after: jax.Array | None, ended: float | None = None) -> None:
         began = self._reading
@@ -181,5 +181,5 @@ class Steps:
             self._last_news = request.asked
         else:
             request = request._replace(asked=ended)
-        self._worker.submit(functools.partial(self.windows.end, request=request, end=end), self.window, after)
+        self.worker.submit(functools.partial(self.windows.end, request=request, end=end), self.window, after)
         self._window_start, self._mid_step = self.count, False

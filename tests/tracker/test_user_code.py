@@ -1,6 +1,7 @@
 """The user's code runs on the worker thread, where it may do anything. None of it hangs or loses a row."""
 
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -118,3 +119,13 @@ def test_a_cell_that_is_run_again_takes_over_from_its_own_thread_only():
 def test_an_absurd_number_of_replicas_is_refused(replicas):
     with pytest.raises(JaxLogError, match="the limit is 65,536"):
         JaxLogTracker(replicas=replicas)
+
+
+def test_reading_the_result_of_the_phase_whose_row_is_being_made():
+    has_ended = threading.Event()
+    derive = {"d": lambda row: has_ended.wait() and phase.result["x"]}
+    with pytest.warns(JaxLogWarning, match="A phase's result"), JaxLogTracker(derive=derive) as tracker:  # noqa: PT031
+        with tracker.phase("eval") as phase:
+            tracker.log({"x": 1.0})
+        has_ended.set()
+    assert phase.result == {"x": 1}
