@@ -10,7 +10,7 @@ Where the kept runs do not add up to what the step has counted, as in `shard_map
 
 import itertools
 import threading
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from jaxlog_tracking.replicas import Replicas
 from jaxlog_tracking.rows import COUNT_KEY
 
 _MOST_REMEMBERED_ROWS = 10_000
+_MOST_UNCLAIMED_RUNS = 100_000
 
 
 class Run(NamedTuple):
@@ -51,7 +52,7 @@ class KeptRuns:
     """The runs of one write whose steps have not been folded yet. It lives as long as the compiled program."""
 
     def __init__(self) -> None:
-        self._runs: dict[int, Run] = {}
+        self._runs: OrderedDict[int, Run] = OrderedDict()
         self._tickets, self._lock = itertools.count(1), threading.Lock()
 
     def keep(self, layout: Layout, *arrays: Any) -> np.ndarray:
@@ -64,8 +65,16 @@ class KeptRuns:
         return np.full(run.times.shape, ticket, np.int32)
 
     def take(self, first: int, last: int) -> dict[int, Run]:
+        """The runs with these tickets.
+
+        No step claims a run in a branch that `vmap` computed although no replica took it. But an earlier run may also
+        belong to a phase or a tracker that is folded later, so earlier ones are dropped only once there are many.
+        """
         with self._lock:
-            return {at: self._runs.pop(at) for at in range(first, last + 1) if at in self._runs}
+            taken = {at: self._runs.pop(at) for at in range(first, last + 1) if at in self._runs}
+            while len(self._runs) > _MOST_UNCLAIMED_RUNS and next(iter(self._runs)) < first:
+                self._runs.popitem(last=False)
+            return taken
 
 
 @dataclass(eq=False)

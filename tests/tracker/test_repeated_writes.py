@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 from jaxlog_tracking import JaxLogTracker, JaxLogWarning, Log, read_run
+from jaxlog_tracking.tracker import repeated_writes
 from tests.tracing.nestings import on_three_shards
 from tests.tracker.helpers import table
 
@@ -153,3 +154,12 @@ def test_scan_takes_a_float_as_its_length_as_lax_scan_does():
     with JaxLogTracker() as tracker:
         tracker.scan(lambda x, _: (x, Log(x)), 0.0, length=1e1)
     assert tracker.step == 10
+
+
+def test_runs_that_no_step_claims_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(repeated_writes, "_MOST_UNCLAIMED_RUNS", 2)
+    kept = repeated_writes.KeptRuns()
+    for _ in range(9):
+        kept.keep(None, [0], 1, 0, False)
+    assert list(kept.take(8, 9)) == [8, 9]
+    assert list(kept.take(1, 7)) == [6, 7]
