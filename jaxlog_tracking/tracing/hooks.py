@@ -94,7 +94,15 @@ def expansion_of(operation: Any) -> AnyJaxpr:
 def without_flag(name: str) -> Iterator[None]:
     """Turn one of JAX's flags off for this thread, if this JAX has it. `jax.config.update` would reach all threads."""
     config: Any = jax.config
-    with config._value_holders[name](False) if getattr(config, name, False) else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if getattr(config, name, False):
+            with contextlib.suppress(AttributeError, KeyError, TypeError):
+                stack.enter_context(config._value_holders[name](False))
+            if getattr(config, name):
+                raise JaxLogRuntimeError(
+                    f"record needs {name} off while it traces, and cannot turn it off with jax {jax.__version__}. "
+                    f"Set {name.upper()}=0, or upgrade jaxlog-tracking."
+                )
         yield
 
 

@@ -14,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 
 from jaxlog_tracking import JaxLogError, JaxLogTracker, JaxLogWarning, collect, probe, record, record_grad
+from jaxlog_tracking.tracing.hooks import without_flag
 from tests.tracing.helpers import is_on, totals
 from tests.tracing.nestings import Reference, X, body, nest
 
@@ -139,3 +140,9 @@ def test_a_record_in_a_primitive_that_hides_its_jaxpr_is_an_error():
 
     with pytest.raises(JaxLogError, match="A record is inside hiding"):
         collect(fn)(X)
+
+
+def test_a_flag_that_cannot_be_turned_off_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(jax.config, "jax_stuck", True, raising=False)
+    with pytest.raises(JaxLogError, match="Set JAX_STUCK=0"), without_flag("jax_stuck"):
+        pass
