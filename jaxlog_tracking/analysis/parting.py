@@ -86,8 +86,10 @@ def first_parting(actual: StoredRun, expected: StoredRun, steps: Mapping[str, in
     key = min(keys, key=order.place)
     # A value that was written, and not reduced over a window, belongs to its own step alone.
     run = next((run for run in (actual, expected) if key in run.manifest.reducers), None)
-    window = None if run is None else _window(run, key, step)
-    windows = {_window(own, key, step) for own in (actual, expected) if run} - {None}
+    windows = {_window(own, key, step) for own in (actual, expected) if run}
+    if run is None or None in windows:  # Nor is there a window to search if one run has no value.
+        return Parting(step, key, None, order.is_guess(keys), windows_differ=False)
+    window = _window(run, key, step)
     several = window if window and window[0] < window[1] else None
     return Parting(step, key, several, order.is_guess(keys), windows_differ=len(windows) > 1)
 

@@ -174,3 +174,9 @@ def test_equal_runs_with_other_windows_get_no_verdict(jaxlog):
     found = report(jaxlog)
     assert found["windows_differ"]
     assert found["growth"] is None
+
+
+def test_a_key_that_one_run_lacks_has_no_window(jaxlog):
+    run_with("a", {"x": [1, 1, 1], "y": [None, None, 2]}, reducers={"y": "mean"})
+    run_with("b", {"x": [1, 1, 1]})
+    assert lines(jaxlog)[0].startswith("The runs differ from step 3, first in y")
