@@ -36,8 +36,8 @@ class Standing:
         self._known_extremes: dict[str, list[list[float]]] = {}
         self._known_usual: dict[str, float] = {}
         self.unfinished = [run for run, status in enumerate(statuses) if status in ("running", "failed")]
-        # A run on its own has no others to have blown up beside. Most lines of a long listing are settled by this.
-        self._is_sound = len(summaries) == 1 and bool(np.isfinite(summaries[0].values[0]).all())
+        # Most lines of a long listing are settled by this.
+        self._is_sound = len(summaries) == 1 and bool((abs(summaries[0].values[0]) <= _BLOW_UP**2).all())
         causes = (
             self._broken_by(run, status) for run, status in enumerate(() if self._is_sound else statuses)
         )
@@ -98,13 +98,14 @@ class Standing:
         """The greatest size that the key reaches in the median run, and at least 1.
 
         Where rewards are sparse, most seeds stay next to 0, and the one that learns must not look as if it blew up.
+        For a loss it is at most a million, as the median run may have blown up too. A total may rightly be any size.
         """
         if key not in self._known_usual:
             every = (self._extremes(run, key) for run in range(len(self._summaries)))
             peaks = (max(map(abs, filter(math.isfinite, own)), default=0) for own in every)
-            self._known_usual[key] = max(
-                1.0, statistics.median_low([peak for peak in peaks if peak] or [0.0])
-            )
+            usual = max(1.0, statistics.median_low([peak for peak in peaks if peak] or [0.0]))
+            is_loss = "loss" in key.lower() and "scale" not in key.lower()
+            self._known_usual[key] = min(usual, _BLOW_UP) if is_loss else usual
         return self._known_usual[key]
 
     def _limit(self, run: int, key: str) -> float:

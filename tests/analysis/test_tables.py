@@ -321,3 +321,13 @@ def test_a_bad_x_axis(x, message):
     add("a", [1])
     with pytest.raises(JaxLogError, match=message):
         read_runs("runs").curves("loss", x=x)
+
+
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_a_setting_whose_every_seed_blew_up_does_not_win_by_its_best_value(ls, seeds):
+    large = {"flops": [1e9, 1e12, 1e20], "loss_scale": [1, 2**15, 2**50]}
+    for seed in range(seeds):
+        add(f"a{seed}", [1, 0.01, 1e30], lr=1), add(f"b{seed}", [1, 0.6, 0.5], more=large, lr=0.1)
+    best, worst = ls("--group-by", "lr", "--stat", "min", "--sort", "loss")
+    assert (best["name"], len(worst["keys"]["loss"]["diverged"])) == ("lr=0.1", seeds)
+    assert not any("diverged" in cell for cell in best["keys"].values())
