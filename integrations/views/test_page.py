@@ -345,7 +345,7 @@ def write_awkward_runs(random):
         steps = np.arange(1, [13, 13, 9][number % 3]) * (2 if number == 4 else 1)
         loss, gain = random.uniform(1, 2, (2, len(steps)))
         loss[{1: -2, 2: 3, 5: -1}.get(number, 0)] = {1: math.inf, 2: math.nan, 5: 1e12}.get(number, 3)
-        loss[-1] = math.nan if number == 1 else loss[-1]
+        loss[-1] = {1: math.nan, 7: 1e30}.get(number, loss[-1])
         masked = [
             x if at > number % 4 and random.random() < 0.6 else None for at, x in enumerate(gain.tolist())
         ]
@@ -355,10 +355,14 @@ def write_awkward_runs(random):
             "sizes": [number % 2, 8],
             "opt": f"adam{number}",
         }
+        columns["sparse"] = [1e-9 * (number + 1)] * (len(steps) - 1) + [1 if number == 6 else 1e-9]
         status = {2: "running", 3: "running", 8: "failed"}.get(number, "finished")
         write_run(
             f"runs/{number}", columns, steps.tolist(), config | {"clip": None} if number else config, status
         )
+        # Rows are known as inherited by their times, and separate runs have clocks of their own.
+        table = Path(f"runs/{number}", fmt.METRICS_FILE)
+        table.write_text(table.read_text().replace(",1700000", f",17{number}0000"))
     for name, start in (("fork_a", 4), ("fork_b", 7)):
         with new_tracker(dir=f"runs/{name}", fork_from="runs/0", start_step=start, tags=["new"]) as tracker:
             for _ in range(4):
@@ -393,8 +397,8 @@ def test_a_report_regroups_runs_as_analysis_does(reader, estimator):
     # Without its policy, the page lets the test load a copy of the script that hands out its source.
     Path("a.html").write_bytes(page.replace(b"Content-Security-Policy", b"none"))
     groups = [sorted(random.choice(11, size, replace=False).tolist()) for size in [*range(2, 12)] * 2]
-    groups += [[run] for run in range(11)] + [[1, 5], [0, 9, 10], [9, 10], [2, 3], [2, 8]]
-    asked = {"groups": groups, "keys": ["loss", "return"]}
+    groups += [[run] for run in range(11)] + [[1, 5], [5, 7], [0, 9, 10], [9, 10], [2, 3], [2, 8]]
+    asked = {"groups": groups, "keys": ["loss", "return", "sparse"]}
     questions = [("cells", asked | {"stat": stat}) for stat in options.readings]
     for x, smooth in [("", 0), ("", 0.6), ("tokens", 0), ("wall_time", 0.3)]:
         questions.append(("curves", asked | {"x": x, "smooth": smooth, "zoom": [], "pixels": 500}))

@@ -34,7 +34,8 @@ function divergedIn(runs, key, keys) {
         Math.max(0, ...extremesOf(each, name).slice(0, 3).filter(Number.isFinite).map(Math.abs))
       );
       const sorted = peaks.filter(Boolean).sort((a, b) => a - b);
-      usual.set(name, sorted[(sorted.length - 1) >> 1] ?? 0);
+      const isLoss = /loss/i.test(name) && !/scale/i.test(name);
+      usual.set(name, Math.min(Math.max(sorted[(sorted.length - 1) >> 1] ?? 0, 1), isLoss ? BLOW_UP : Infinity));
     }
     return !Number.isFinite(last) || Math.abs(last) > BLOW_UP * Math.max(usual.get(name) ?? 0, start);
   };

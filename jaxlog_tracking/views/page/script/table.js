@@ -47,7 +47,9 @@ export async function showTable(scene) {
     ...factColumns(scene, groups),
     ...keys.map((key, at) => ({
       ...{ id: `key/${key}`, title: key, kind: "number", key },
-      entries: lastCells.cells[at].map((cell, row) => cell ? cellEntry(cell, groups[row].ticked.length) : undefined),
+      entries: lastCells.cells[at].map((cell, row) =>
+        cell ? cellEntry(cell, groups[row].ticked.length, catalog.estimator.band) : undefined
+      ),
     })),
   ];
   tableHead.hold(columns, ({ id, title }) => [id, title], heading).forEach(({ node }, at) => {
@@ -154,9 +156,10 @@ function statusEntry(runs) {
   return text === "file" ? undefined : { text, mark, rank: text, isBad: kinds.includes("failed") };
 }
 
-/** @param {Cell} cell @param {number} size The number of runs in its row. @returns {Entry} */
-function cellEntry({ values: [center, low, high], count, diverged, unfinished, isSound }, size) {
-  const isSymmetric = Math.abs(high - center - (center - low)) <= 1e-6 * (high - low);
+/** @param {Cell} cell @param {number} size The number of runs in its row. @param {string} kind Of band. @returns {Entry} */
+function cellEntry({ values: [center, low, high], count, diverged, unfinished, isSound }, size, kind) {
+  const isSymmetric = kind !== "range" && kind !== "bootstrap" &&
+    Math.abs(high - center - (center - low)) <= 1e-6 * (high - low);
   const band = isSymmetric
     ? ` \u00b1 ${numberText(Number((high - center).toPrecision(2)))}`
     : ` (${numberText(low)} to ${numberText(high)})`;
