@@ -8,6 +8,10 @@ theme:
 
 nav:
   - Tour: index.md
+  - Recipes:
+      - recipes/language-model.md
+      - recipes/rl.md
+      - recipes/notebook.md
   - Guides:
       - guides/adopt.md
       - guides/numbers.md

@@ -1,6 +1,6 @@
-"""Teach an agent to balance a pole by policy gradients, with all of training in one compiled loop.
+"""Teach agents to balance a pole, with all rates and seeds in one compiled loop, and make a paper's table and figure.
 
-python examples/policy_gradient.py --backend console tensorboard
+python examples/policy_gradient.py
 """
 
 import argparse
@@ -9,12 +9,12 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import optax
 
-from jaxlog_tracking import JaxLogTracker, record
+from jaxlog_tracking import JaxLogTracker, read_runs, record
 
 ENVIRONMENTS, ROLLOUT, LONGEST_EPISODE, DISCOUNT = 32, 64, 200, 0.97
-OPTIMIZER = optax.adam(1e-2)
 
 
 class Episode(NamedTuple):
@@ -44,6 +44,7 @@ def act(policy, episode, key):
     # Only a finished episode has a return. A window in which none ends leaves the cell empty.
     record("return", after.reward, ("mean", "max"), weight=ended)
     record("episodes", ended, "sum")
+    record("env_steps", 1, "total")  # once for each environment and step, since the run began
     after = jax.tree.map(lambda new, old: jnp.where(ended, new, old), new_episode(reset_key), after)
     return after, (episode.state, action, fell, ended)
 
@@ -67,34 +68,57 @@ def loss(policy, states, actions, costs):
     return jnp.mean(chosen * (costs - costs.mean(0)))
 
 
-def train_step(carry, key):
-    policy, opt_state, episodes = carry
-    keys = jax.random.split(key, ENVIRONMENTS)
-    episodes, rollouts = jax.vmap(lambda episode, key: play(policy, episode, key))(episodes, keys)
-    updates, opt_state = OPTIMIZER.update(eqx.filter_grad(loss)(policy, *rollouts), opt_state)
-    return (eqx.apply_updates(policy, updates), opt_state, episodes), None
+def train(tracker, steps, rate, seed):
+    policy_key, reset_key, train_key = jax.random.split(jax.random.key(seed), 3)
+    policy = eqx.nn.MLP(4, 2, 32, depth=1, activation=jnp.tanh, key=policy_key)
+    episodes = jax.vmap(new_episode)(jax.random.split(reset_key, ENVIRONMENTS))
+    tx = optax.adam(rate)
+
+    def train_step(carry, key):
+        policy, opt_state, episodes = carry
+        keys = jax.random.split(key, ENVIRONMENTS)
+        episodes, rollouts = jax.vmap(lambda episode, key: play(policy, episode, key))(episodes, keys)
+        updates, opt_state = tx.update(eqx.filter_grad(loss)(policy, *rollouts), opt_state)
+        return (eqx.apply_updates(policy, updates), opt_state, episodes), None
+
+    carry = policy, tx.init(eqx.filter(policy, eqx.is_array)), episodes
+    tracker.scan(train_step, carry, jax.random.split(train_key, steps))
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backend", nargs="+", default=["console"])
-    parser.add_argument("--dir", help="the run folder, which is replaced (default: a new one under runs/)")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument(
+        "--dir", default="runs/policy_gradient", help="the folder of the runs, which are replaced"
+    )
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 3e-3, 1e-2])
+    parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args(argv)
 
-    policy_key, reset_key, train_key = jax.random.split(jax.random.key(0), 3)
-    policy = eqx.nn.MLP(4, 2, 32, depth=1, activation=jnp.tanh, key=policy_key)
-    episodes = jax.vmap(new_episode)(jax.random.split(reset_key, ENVIRONMENTS))
-    carry = policy, OPTIMIZER.init(eqx.filter(policy, eqx.is_array)), episodes
-
     with JaxLogTracker(
-        args.backend, dir=args.dir, overwrite=True, every=10, total_steps=args.steps
+        args.backend,
+        dir=args.dir,
+        overwrite=True,
+        replicas=(len(args.rates), args.seeds),
+        config=[{"rate": rate, "seed": seed} for rate in args.rates for seed in range(args.seeds)],
+        every=10,  # 640 steps of each environment, so that even the longest episodes end in every window
+        total_steps=args.steps,
     ) as tracker:
-        tracker.scan(train_step, carry, jax.random.split(train_key, args.steps))
+        over_seeds = jax.vmap(lambda rate, seed: train(tracker, args.steps, rate, seed), (None, 0))
+        jax.jit(jax.vmap(over_seeds, (0, None)))(jnp.array(args.rates), jnp.arange(args.seeds))
 
-    print(f"The run is in {tracker.dir}. The best possible return is {LONGEST_EPISODE}.")
-    for key, value in sorted(tracker.latest.items()):
-        print(f"  {key:30} {value:.4g}")
+    runs = read_runs(tracker.dir)
+    table = runs.table("return/mean", by="rate", tail=0.1, center="iqm", band="bootstrap")
+    print(f"The last tenth of training, where the best possible return is {LONGEST_EPISODE}:")
+    print(table.to_markdown(index=False, floatfmt=".4g"))
+    table.to_latex(tracker.dir / "returns.tex", index=False, float_format="%.4g")
+
+    axes = runs.plot("return/mean", by="rate", x="env_steps", center="iqm", band="bootstrap", each=True)
+    axes.set(xlabel="Environment steps", ylabel="Episode return", title="")
+    axes.figure.savefig(tracker.dir / "returns.png")
+    plt.close(axes.figure)
+    print(f"The runs, returns.tex and returns.png are in {tracker.dir}.")
 
 
 if __name__ == "__main__":
