@@ -89,9 +89,10 @@ def main(argv=None):
     parser.add_argument("--rate", type=float, default=3e-3)
     parser.add_argument("--fork-from", help="the name of a run to branch from")
     parser.add_argument("--at", type=int, help="the step of its checkpoint (default: its latest)")
+    parser.add_argument("--devices", type=int, default=BATCH, help="the most that share a batch")
     args = parser.parse_args(argv)
 
-    mesh = Mesh(jax.devices()[:BATCH], "data")
+    mesh = Mesh(jax.devices()[: args.devices], "data")
     everywhere, by_example = (
         NamedSharding(mesh, spec) for spec in (PartitionSpec(), PartitionSpec(None, "data"))
     )

@@ -1,4 +1,4 @@
-"""A notebook, as a script. VS Code, PyCharm and Jupytext open each `# %%` as a cell.
+"""A notebook, as a script. VS Code, PyCharm and Jupytext open it as cells.
 
 python examples/notebook.py
 """

@@ -13,18 +13,20 @@ from tests.runs.outputs import files
 pytestmark = pytest.mark.slow
 
 
-def test_the_language_model_resumes_and_forks_and_the_fork_is_diagnosed(capsys):
-    language_model.main(["--steps", "70"])
-    language_model.main(["--steps", "120"])
+def test_the_language_model_resumes_and_forks_and_the_fork_is_diagnosed(monkeypatch):
+    def train(flags):
+        language_model.main(f"--devices 2 {flags}".split())
+
+    monkeypatch.setattr(language_model, "LAYERS", 1)  # Most of the time goes into compiling.
+    train("--steps 70")
+    train("--steps 120")
     base, stored = read_run("runs/base"), files("runs/base")
     steps, tokens = base.series("tokens")
     assert (steps.tolist(), tokens.tolist()) == (list(range(10, 121, 10)), (512 * steps).tolist())
     assert base.series("eval/loss")[1][-1] < 3.3
     assert not diagnose(base).findings
 
-    language_model.main(
-        ["--name", "fast", "--steps", "150", "--fork-from", "base", "--at", "100", "--rate", "0.3"]
-    )
+    train("--name fast --steps 150 --fork-from base --at 100 --rate 0.3")
     fork = read_run("runs/fast")
     assert files("runs/base") == stored
     assert (fork.parent.name, fork.parent.step) == ("base", 100)
@@ -35,7 +37,7 @@ def test_the_language_model_resumes_and_forks_and_the_fork_is_diagnosed(capsys):
     assert incident.context[incident.step] == {"offsets": language_model.offsets_of(incident.step).tolist()}
 
 
-def test_the_agents_learn_to_balance_and_only_finished_episodes_count(capsys):
+def test_the_agents_learn_to_balance_and_only_finished_episodes_count():
     policy_gradient.main("--backend csv --dir rl --steps 80 --rates 0.001 0.01 --seeds 2".split())
     run = read_runs("rl").where(rate=0.01, seed=0)[0]
     returns, episodes, env_steps = (run.series(key)[1] for key in ("return/mean", "episodes", "env_steps"))

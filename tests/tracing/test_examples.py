@@ -24,12 +24,3 @@ def test_the_transformer_learns_to_reverse_and_its_attention_sharpens():
     assert entropies[:, 0] == pytest.approx(np.log(8), abs=0.25)
     assert entropies[:, -1].min() < 1
     assert all(series[f"blocks/{layer}/gradient"].min() > 0 for layer in range(2))
-
-
-@pytest.mark.slow
-def test_the_agent_learns_to_balance_and_only_finished_episodes_count():
-    series = run_example("policy_gradient.py", steps=80)
-    assert series["return/mean"][0] < 50 < 120 < series["return/mean"][-1]
-    # Each step of each environment belongs to one episode, and one episode in each is unfinished.
-    finished = np.sum(series["return/mean"] * series["episodes"])
-    assert 80 * 32 * 64 - 32 * 200 < finished <= 80 * 32 * 64
