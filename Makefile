@@ -15,22 +15,19 @@ NUMERICS := tests/buffers tests/tree integrations/test_scaled_arrays.py
 WITHOUT_JAX := analysis backends cli health runs views
 IGNORE_WITHOUT_JAX := $(foreach part,$(WITHOUT_JAX),--ignore tests/$(part) --ignore integrations/$(part))
 
-.PHONY: demo test test-numerics test-all test-jax test-tracing test-lowest test-setup check check-install docs bench gpu
+.PHONY: demo test test-numerics test-jax test-tracing test-lowest test-setup check check-install docs bench gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
 
+# SLOW=1 adds the tests that are marked slow, and those against outside systems. NO_NUMERICS=1 leaves out the next.
 test: $(VENV)/test.installed
-	$(PYTEST) $(UNLESS_SLOW) $(PYTEST_ARGS)
+	$(PYTEST) $(UNLESS_SLOW) $(if $(SLOW),,--ignore integrations) $(if $(NO_NUMERICS),$(addprefix --ignore ,$(NUMERICS))) $(PYTEST_ARGS)
 
 # conftest.py trades XLA's optimisation for quick compiling, unless XLA_FLAGS is set. Optimised code can round
 # differently, so this runs the code that users get.
 test-numerics: $(VENV)/test.installed
 	XLA_FLAGS= $(PYTEST) $(NUMERICS) $(PYTEST_ARGS)
-
-# Every test once, the slow ones too.
-test-all: test-numerics
-	$(PYTEST) $(addprefix --ignore ,$(NUMERICS)) $(PYTEST_ARGS)
 
 # The tests that are worth repeating with another version of JAX.
 test-jax: $(VENV)/test.installed
