@@ -38,7 +38,9 @@ def test_the_language_model_resumes_and_forks_and_the_fork_is_diagnosed(monkeypa
 
 
 def test_the_agents_learn_to_balance_and_only_finished_episodes_count():
-    policy_gradient.main("--backend csv --dir rl --steps 80 --rates 0.001 0.01 --seeds 2".split())
+    policy_gradient.main(
+        ["--backend", "csv", "--dir", "rl", "--steps", "80", "--rates", "0.001", "0.01", "--seeds", "2"]
+    )
     run = read_runs("rl").where(rate=0.01, seed=0)[0]
     returns, episodes, env_steps = (run.series(key)[1] for key in ("return/mean", "episodes", "env_steps"))
     assert returns[0] < 50 < 120 < returns[-1]

@@ -76,8 +76,8 @@ class Runs(Sequence[Run]):
             more: The same, as keywords.
 
         >>> _ = Path("all.csv").write_text("step,seed,loss\n1,0,0.5\n1,1,0.25\n1,2,1\n")
-        >>> [run.config for run in read_runs("all.csv").where(seed=[0, 2])]
-        [{'seed': 0}, {'seed': 2}]
+        >>> print(*(run.config for run in read_runs("all.csv").where(seed=[0, 2])))
+        {'seed': 0} {'seed': 2}
         """
         if not isinstance(fields, Mapping | None):
             raise JaxLogTypeError(
