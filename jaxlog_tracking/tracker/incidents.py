@@ -118,6 +118,8 @@ class IncidentFinder:
 
     Attributes:
         found: The incidents that are kept, by step. It is replaced whole, so other threads can read it without a lock.
+        earliest_needed_step: No incident that is yet to be saved will hold an earlier step. Other threads read it, so
+            it only moves once a search has noted all that it found.
     """
 
     def __init__(
@@ -130,6 +132,7 @@ class IncidentFinder:
     ) -> None:
         self._context_in = context_in
         self.found: list[Incident] = []
+        self.earliest_needed_step = 0
         self._replicas, self._alarm, self._save, self._once = options.replicas, alarm, save, once
         self._history, self._schedule, self._quotas = History(options.replicas), _Schedule(), _Quotas()
         self._globs = options.spikes
@@ -179,6 +182,8 @@ class IncidentFinder:
                 self._save_unfinished(save_all, closing)
         except Exception as error:
             self._once(f"Some steps could not be searched for incidents ({error!r}). No row is affected.")
+        earliest = min([self._schedule.searched + 1, *(each.step for each in self._unfinished)])
+        self.earliest_needed_step = earliest - STEPS_BEFORE
         self._history.forget_before(self.earliest_needed_step)
         if closing:
             self._tell_of_idle_globs()
@@ -200,11 +205,6 @@ class IncidentFinder:
                     f"spikes names {glob!r}, which matched no key that the steps logged, so nothing was watched "
                     f"for it.{suggest(glob, self._keys_seen)}"
                 )
-
-    @property
-    def earliest_needed_step(self) -> int:
-        """No incident that is yet to be saved will hold a step before this one."""
-        return min([self._schedule.searched + 1, *(each.step for each in self._unfinished)]) - STEPS_BEFORE
 
     def _find_nonfinite(self, steps: range) -> None:
         troubled = {replica for replica, stretches in self._stretches.items() if stretches.open}

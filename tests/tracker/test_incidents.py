@@ -281,6 +281,18 @@ def test_losses_and_norms_are_watched_under_their_usual_names(logs):
     assert (spike.step, spike.key.partition("/")[0]) == (80, next(iter(logs(0.0))).partition("/")[0])
 
 
+def test_no_context_may_be_forgotten_while_its_steps_are_being_searched(monkeypatch):
+    needed, search = [], incidents.IncidentFinder._find_rises
+
+    def noting(finder, steps):
+        needed.append(finder.earliest_needed_step <= max(0, steps.start - 32))
+        search(finder, steps)
+
+    monkeypatch.setattr(incidents.IncidentFinder, "_find_rises", noting)
+    found({"loss": falling(200)})
+    assert set(needed) == {True}
+
+
 def test_a_glob_that_matches_no_key_warns():
     _, [message] = found({"loss": falling(5)}, spikes=["loss", "los"])
     assert "'los', which matched no key" in message
