@@ -128,6 +128,13 @@ def test_a_bad_restore_is_dated_to_the_resume(factors, causes):
     ] * causes
 
 
+def test_a_higher_rate_after_a_resume_is_no_bad_restore():
+    keys = {key: x for key, x in MISTAKES["learning_rate_high"].items() if key != "lr"}
+    logged(keys, slice(200))
+    [finding] = diagnose(logged(keys, slice(200, None), resume=True)).findings
+    assert finding.cause == "learning_rate_high"
+
+
 def test_a_bad_batch_is_named_by_its_context():
     with JaxLogTracker(dir="run") as tracker:
         for step, loss in enumerate(changed({"loss": 30}, last=201)["loss"].tolist(), 1):

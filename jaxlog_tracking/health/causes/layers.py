@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from jaxlog_tracking.errors import listed
 from jaxlog_tracking.health.causes.base import ANYTHING, Cause
 from jaxlog_tracking.health.causes.nonfinite import lasting_incidents
-from jaxlog_tracking.health.causes.optimizer import HIGH_RATIO, ORDINARY_STEP
+from jaxlog_tracking.health.causes.optimizer import HIGH_RATIO, LOW_RATIO, ORDINARY_STEP
 from jaxlog_tracking.health.detectors.levels import Floats, final_stretch, stalls
 from jaxlog_tracking.health.evidence import LASTING_STEPS, LEVEL_ROWS, Evidence, Family
 from jaxlog_tracking.health.findings import Finding, Kind, When, as_remark, more, quoted
@@ -289,7 +289,7 @@ class Initialization(Cause):
             if finding.first_step <= 1:
                 yield replace(finding, cause=self.name, text=finding.text + advice)
         outputs, loss, ratio = evidence.first_outputs, evidence.loss, evidence.ratio
-        yield from self._tiny_weights(advice)
+        yield from self._odd_weights(advice)
         if not outputs or not loss:
             return
         first, late = loss.values[0], loss.last
@@ -323,14 +323,20 @@ class Initialization(Cause):
             )
             yield self.finding("scale", loss.window(0), tensor, text + course + advice, value=outputs[tensor])
 
-    def _tiny_weights(self, advice: str) -> Iterator[Finding]:
-        """Within a long first row, tiny weights grow. But steps of an ordinary size were large beside them."""
+    def _odd_weights(self, advice: str) -> Iterator[Finding]:
+        """An element's step over the update ratio is the size of a typical weight, also where outputs hide it."""
         ratio, step, weights = (
             self.evidence.ratio,
             self.evidence.health("global_rms"),
             self.evidence.gauge("params"),
         )
-        if not (ratio and step and weights) or ratio.steps[0] < LASTING_STEPS / 2:
+        if not (ratio and step and weights):
+            return
+        if 0 < ratio.values.max() < LOW_RATIO and (size := step.values[0] / ratio.values[0]) > 3:
+            text = f"the weights began far too large: a typical one is {size:.2g}, so that updates hardly move it."
+            yield self.finding("scale", ratio.window(0), ratio.key, text + advice, value=size)
+        # Tiny weights grow within a long first row, but steps of an ordinary size were large beside them.
+        if ratio.steps[0] < LASTING_STEPS / 2:
             return
         if (
             ratio.values[0] > HIGH_RATIO

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxlog_tracking.health.causes.base import ANYTHING, Cause
 from jaxlog_tracking.health.causes.data import course_of
+from jaxlog_tracking.health.causes.optimizer import steps_grew
 from jaxlog_tracking.health.detectors.levels import final_stretch
 from jaxlog_tracking.health.findings import Finding, When, as_remark, quoted
 from jaxlog_tracking.rows import COMPILES_KEY, COUNT_KEY, DEVICE_MEMORY_KEY, HOST_MEMORY_KEY, SPEED_KEY
@@ -24,10 +25,12 @@ class StateReset(Cause):
             self.evidence,
             "Check that the checkpoint is the latest, and that all of it is restored.",
         )
-        for rise in (rise for rise in evidence.loss_rises if rise.is_abrupt and rise.kind != "spike"):
+        for rise in (rise for rise in evidence.loss_rises if rise.is_abrupt):
             resume = next(
                 (step for step in evidence.resumes if rise.when.first <= step <= rise.plain_by), None
             )
+            if rise.kind == "spike" and not resume:
+                continue
             # The first batch on other weights may happen to be an easy one.
             when = When(rise.when.first - 4, rise.plain_by)
             if leap := self._leap(when) or self._retreat(when):
@@ -41,7 +44,7 @@ class StateReset(Cause):
             elif (
                 resume
                 and rise.extreme - rise.before > 0.05 * abs(rise.before)
-                and not self._rate_rose(resume)
+                and not steps_grew(evidence, rise.when)
             ):
                 if evidence.has_moving_target and rise not in evidence.harmful_rises:
                     continue
@@ -54,12 +57,6 @@ class StateReset(Cause):
                 yield self.finding(
                     "shift", When(step, step), key, f"{text} {advice}", before=before, after=after
                 )
-
-    def _rate_rose(self, step: int) -> bool:
-        rate = self.evidence.gauge("learning_rate")
-        return bool(
-            rate and rate.between(step).values[:1].sum() > 2 * rate.between(0, step - 1).values.max(initial=0)
-        )
 
     def _leap(self, when: When) -> tuple[str, float, float] | None:
         """Weights whose norm changed by more than the norms of their updates add up to, which updates cannot do."""
@@ -87,6 +84,8 @@ class StateReset(Cause):
 
     def _retreat(self, when: When) -> tuple[str, float, float] | None:
         """Rows are too coarse for that. But in them, most weights are then seen to go back to where they once were."""
+        if self.evidence.has_moving_target:  # Weights then go to and fro by themselves.
+            return None
         moved, back = 0, []
         for weights, _ in self.evidence.weights_with_updates():
             earlier, later = weights.between(0, when.first - 1).values, weights.between(when.last + 1).values
@@ -94,7 +93,9 @@ class StateReset(Cause):
                 continue
             if abs(way := earlier[-1] - earlier[0]) > 6 * np.median(np.abs(np.diff(earlier[-4:]))):
                 moved += 1
-                if 0.4 < (share := (earlier[-1] - later[0]) / way) < 1.5:
+                # Updates that turn round would carry on, and loaded weights do not.
+                has_landed = (later[0] - later[:3][-1]) / way < 0.2
+                if has_landed and 0.4 < (share := (earlier[-1] - later[0]) / way) < 1.5:
                     back.append((share, weights.key, earlier[-1], later[0]))
         if len(back) < max(2, 0.6 * moved):
             return None

@@ -64,7 +64,7 @@ class WrongSign(Cause):
             if (
                 is_steady
                 and have_grown
-                and not _steps_grew(evidence, rise.when)
+                and not steps_grew(evidence, rise.when)
                 and _peak(evidence.ratio) < WILD_RATIO
             ):
                 text = f"{quoted(rise.key)} climbed steadily from {rise.before:.3g} to {rise.extreme:.3g}"
@@ -83,7 +83,7 @@ def _peak(ratio: Curve) -> float:
     return float(ratio.thinned(int(ratio.steps[-1]) // LASTING_STEPS).values.max())
 
 
-def _steps_grew(evidence: Evidence, trouble: When) -> tuple[When, float, float] | None:
+def steps_grew(evidence: Evidence, trouble: When) -> tuple[When, float, float] | None:
     """If the steps had outgrown all earlier ones by the time of trouble: when, from what and to what."""
     if not (size := evidence.step_size):
         return None
@@ -166,7 +166,7 @@ class LearningRateHigh(Cause):
             for at in np.flatnonzero(size.values > 2 * JUMP * early)[:1] if early else ():
                 troubles.append((size.window(at), f"{quoted(ratio.key)} reached {ratio.values.max():.2g}"))
         for trouble, effect in troubles:
-            if grown := _steps_grew(evidence, trouble):
+            if grown := steps_grew(evidence, trouble):
                 when, usual, now = grown
                 text = (
                     f"the learning rate became too high: {evidence.step_size_name} rose from {usual:.2g} to {now:.2g}, "
