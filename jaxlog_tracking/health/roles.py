@@ -70,7 +70,7 @@ _REDUCER = re.compile(
 # Losses that may rise in a sound training, because their target moves or an opponent learns.
 _MOVING_TARGET = re.compile(
     r"(.*[/_. -])?(value|vf?|critic|actor|policy|pg|td|qf?[0-9]?|[dg]|disc(riminator)?|gen(erator)?|adv(ersarial)?)"
-    r"[_ -]loss.*|.*loss[/_](value|critic|actor|policy|td|q|[dg]|disc(riminator)?|gen(erator)?)(/.*)?"
+    r"[/_ -]loss.*|.*loss[/_](value|critic|actor|policy|td|q|[dg]|disc(riminator)?|gen(erator)?)(/.*)?"
     r"|.*(episode|q_?val|td_error|env_steps|timesteps|discriminator).*"
 )
 

@@ -146,7 +146,9 @@ class RepeatedData(Cause):
             if then.size and now.size and now.min() < then.max() / 3:
                 return
         text += f". {advice}. A model that suddenly grasps its task looks the same; an evaluation loss would tell."
-        yield self.finding("drop", drop.when, drop.key, text, before=drop.before, after=drop.extreme)
+        finding = self.finding("drop", drop.when, drop.key, text, before=drop.before, after=drop.extreme)
+        # With a loss alone, a change in the schedule cannot be ruled out either.
+        yield finding if size or drop.extreme < drop.before / 10 else as_remark(finding)
 
 
 class Overfitting(Cause):
