@@ -13,7 +13,7 @@ import jax
 from jaxlog_tracking.backends.base import RunInfo
 from jaxlog_tracking.backends.delivery import LiveDelivery
 from jaxlog_tracking.backends.registry import BackendArgument, resolve_backends
-from jaxlog_tracking.rows import Row
+from jaxlog_tracking.rows import SPEED_KEY, Row
 from jaxlog_tracking.runs.config import Config
 from jaxlog_tracking.runs.incidents import Incident, read_incidents
 from jaxlog_tracking.runs.upload import BucketWriter
@@ -50,7 +50,8 @@ class Destinations:
                 f"JAXLOG_BACKEND=csv keeps this run offline, so it goes to {folder.dir} and not to "
                 f"{folder.skipped_url}."
             )
-        self.totals = RunningTotals(self.writer, folder.start_step is not None, notify)
+        stores_speed = not options.selection.excludes(SPEED_KEY)
+        self.totals = RunningTotals(self.writer, folder.start_step is not None, stores_speed, notify)
         self._delivery: LiveDelivery | None = None
         self._has_news = self._has_noted_devices = False
         self._failed: bool | None = None  # `None` until the first attempt to finish

@@ -38,10 +38,14 @@ class RunningTotals:
 
     Args:
         may_repeat: Whether the run goes on from a checkpoint, and not just from its last row.
+        stores_speed: Whether windows keep their speed, by which they are told from other rows.
     """
 
-    def __init__(self, writer: RunWriter, may_repeat: bool, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self, writer: RunWriter, may_repeat: bool, stores_speed: bool, notify: Callable[[str], None]
+    ) -> None:
         self._writer, self._may_repeat, self._once = writer, may_repeat, Once(notify)
+        self._stores_speed = stores_speed
         self._sums: dict[tuple[int, str], float] = {}  # by replica and key
         self._looked_up: set[tuple[str, bool]] = set()  # each key, and whether that was for a window
         self._stored: dict[tuple[int, str], list[_Addition]] = {}  # those at each total's last noted count
@@ -112,19 +116,24 @@ class RunningTotals:
         keys = [key for key in reducers if (key, not is_window) not in self._looked_up]
         self._looked_up |= {(key, is_window) for key in reducers}
         others = [SPEED_KEY, *itertools.islice(row_keys, _KEYS_TO_FIND_WINDOWS)] if is_window else []
-        for replica, (folder, (end, lines)) in enumerate(
+        for replica, (folder, (last_row, lines)) in enumerate(
             zip(writer.folders, writer.resumed_ends, strict=False)
         ):
             cells = latest_values(folder.path, {*reducers, *others}, lines) if lines else {}
             for key in cells.keys() & keys:
                 self._start_from(replica, key, *cells[key])
-            if (
-                is_window
-            ):  # A write or a phase may have come later than the last window, and holds no step's amount.
-                ends = [cells[SPEED_KEY]] if SPEED_KEY in cells else cells.values()
+            end, is_sure = last_row, True
+            # A write or a phase may have come later than the last window, and holds no step's amount.
+            if is_window:
+                has_speed = SPEED_KEY in cells and self._stores_speed
+                ends = [cells[SPEED_KEY]] if has_speed else cells.values()
                 end = max((count for count, _ in ends), default=0)
-            if end < start and (lacking := [key for key in reducers if key in cells or not end]):
-                self._warn_of_gap(lacking, end if lines or folder.manifest.resumes else None)
+                is_sure = has_speed or last_row < start
+            # A key may have had all its amounts in the gap, and then only its reducer is left.
+            known = cells.keys() | (self._stored_reducers.keys() if is_window else set())
+            if end < start and (lacking := [key for key in reducers if key in known or not end]):
+                has_past = lines or folder.manifest.resumes or folder.manifest.parent
+                self._warn_of_gap(lacking, end if has_past else None, is_sure)
         for key in keys:
             if (earlier := self._stored_reducers.get(key, reducers[key])) != reducers[key]:
                 self._once(
@@ -171,7 +180,7 @@ class RunningTotals:
                 topic=(key, "repeat"),
             )
 
-    def _warn_of_gap(self, keys: Collection[str], end: int | None) -> None:
+    def _warn_of_gap(self, keys: Collection[str], end: int | None, is_sure: bool) -> None:
         start = self._writer.start_count
         if end is None:
             message = (
@@ -183,4 +192,9 @@ class RunningTotals:
                 f"The total of {listed(keys)} lacks steps {end + 1} to {start}, which no row of the resumed run "
                 "holds. Call tracker.flush() before each checkpoint."
             )
+            if not is_sure:
+                message += (
+                    f" If you did, nothing is missing: without {SPEED_KEY!r}, a window with other keys looks like a "
+                    "write."
+                )
         self._once(message, topic=tuple(keys))

@@ -74,6 +74,43 @@ def test_a_write_at_the_checkpoint_hides_no_gap(every, exclude):
         train(15, 30)
 
 
+def test_a_total_that_began_in_the_gap_is_told():
+    def train(first, last):
+        with new_tracker(resume=True, start_step=first, every=10, exclude=()) as tracker:
+            for step in range(first + 1, last + 1):
+                tracker.log({"loss": Log(1.0)} | (total(1) if step > 12 else {}))
+
+    train(0, 20)
+    with pytest.warns(JaxLogWarning, match="'n' lacks steps 11 to 15.*checkpoint.$"):
+        train(15, 20)
+
+
+def test_excluding_the_speed_later_makes_no_gap():
+    for start, exclude in enumerate([(), "time/*", "time/*"]):
+        with new_tracker(resume=True, start_step=start, exclude=exclude) as tracker:
+            tracker.log(total(1))
+    assert values() == [1, 2, 3]
+
+
+def test_a_gap_that_may_be_none_is_told_as_such():
+    with new_tracker() as tracker:
+        tracker.log(total(1))
+        tracker.log({"other": 1})
+    with pytest.warns(JaxLogWarning, match="If you did, nothing"), new_tracker(resume=True) as tracker:
+        tracker.log(total(1))
+
+
+def test_a_fork_from_inside_the_first_window_is_not_advised_to_fork():
+    with new_tracker(dir="parent", every=10) as tracker:
+        for _ in range(10):
+            tracker.log(total(1))
+    with (
+        pytest.warns(JaxLogWarning, match="'n' lacks steps 1 to 5"),
+        new_tracker(fork_from="parent", start_step=5) as tracker,
+    ):
+        tracker.log(total(1))
+
+
 def test_a_flush_in_the_middle_of_a_step_is_told():
     with new_tracker(every=10) as tracker:
         tracker.log(total(1))
