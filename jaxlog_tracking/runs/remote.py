@@ -123,7 +123,10 @@ class Bucket:
 
     def writer(self) -> str | None:
         """The id of the writer that may add patches, if there is one."""
-        claims = live.claims_among(self.entries(live.CLAIMS_DIR))
+        claims = live.claims_among(listing := self.entries(live.CLAIMS_DIR))
+        # Outside an object store, a kill can leave a claim empty. It still outranks the earlier ones.
+        if claims and not self.is_object_store and listing[claims[-1]].get("size") == 0:
+            return ""
         claims = claims or [name for name in self.entries(live.LIVE_DIR) if name == live.FORMAT_2_CLAIM]
         return self.read(claims[-1]).decode() if claims else None
 

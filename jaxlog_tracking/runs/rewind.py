@@ -106,7 +106,7 @@ def check_can_rewind(folder: Path) -> None:
 def repair(folder: Path, notify: Callable[[str], None]) -> None:
     """Leave a table with the lines as they were written, and only whole lines in each file.
 
-    `notify` is told of what is moved to `backup/`.
+    `notify` is told of what is moved to `backup/`, and of a table that is lost.
     """
 
     def set_aside(path: Path, data: bytes, what: str) -> None:
@@ -127,6 +127,7 @@ def repair(folder: Path, notify: Callable[[str], None]) -> None:
             set_aside(path, torn, "ends in a line without a line break, which may be cut short")
             os.truncate(path, size - len(torn))
     if not _has_contents(table):
+        notify(f"{table} is missing or has no whole line, so the run goes on without its earlier rows.")
         fmt.write_whole(table, fmt.header_line([]))
     if (folder / fmt.NEW_CELLS_FILE).exists():
         fmt.widen_metrics(folder)

@@ -76,6 +76,26 @@ def test_a_file_that_is_cut_costs_no_other_row(runs, seed):
     check_cut(whole, name, rng.randrange((whole / name).stat().st_size), rng.choice([None, None, 4]))
 
 
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_text("")])
+def test_a_resume_says_that_an_ended_run_has_lost_its_table(lose):
+    with Driver() as run:
+        run.write(1, x=1)
+    lose(Path("run/metrics.csv"))
+    with Driver(resume=True) as run:
+        assert "without its earlier rows" in run.notices[0]
+
+
+def test_a_claim_that_a_kill_left_empty_does_not_bar_a_resume():
+    with Driver(dir=Path("live").absolute().as_uri()) as run:
+        run.write(1, x=1)
+        run.tracker.flush()
+        killed = Path(shutil.copytree("live", "killed")).absolute()
+    next((killed / ".live/claims").iterdir()).write_text("")
+    with Driver(dir=killed.as_uri(), resume=True) as run:
+        run.write(2, x=2)
+    assert (table(killed), (killed / ".live").exists()) == ({1: {"x": 1}, 2: {"x": 2}}, False)
+
+
 def test_a_torn_total_does_not_become_real():
     with new_tracker() as tracker:
         for _ in range(3):
