@@ -4,10 +4,11 @@ Nothing is computed here. When a window ends or its tapes fill up, `Steps` hands
 job for `Windows`. Rows outside the windows are queued here too, so that all rows are made in the order of the calls.
 """
 
+import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -47,6 +48,7 @@ class Steps:
         self._reading: Reading = {}  # when the open window began
         self._window_start = 0
         self._last_news = time.perf_counter()  # when a window last ended, or a phase
+        self._ends: dict[int, float] = {}  # when steps ended that are added only afterwards
         self._mid_step = False  # whether the window holds values of the step in progress
 
     def start_at(self, count: int) -> None:
@@ -73,7 +75,9 @@ class Steps:
             if advance and not step % self.every and self.aggregates:
                 if self._waits_for_rows:
                     earlier = self.rows, self.worker.mark()
-                self._end_window(None if pushes and pushes[0].after is not None else fence())
+                ended = self._ends.get(step)
+                is_timed = ended is not None or (pushes and pushes[0].after is not None)
+                self._end_window(None if is_timed else fence(), ended)
             elif window.crowded:
                 self._fold(window, self.windows.fold)
             else:
@@ -105,6 +109,15 @@ class Steps:
         """When each of so many steps ended, if they took equally long and filled the time since the last news."""
         began, self._last_news = self._last_news, time.perf_counter()
         return np.linspace(began, self._last_news, steps + 1)[1:]
+
+    @contextlib.contextmanager
+    def catching_up(self, steps: int) -> Iterator[None]:
+        """A block that adds so many steps, which have ended already, as `times_of` says."""
+        self._ends = dict(enumerate(self.times_of(steps).tolist(), self.count + 1))
+        try:
+            yield
+        finally:
+            self._ends = {}
 
     def skip(self, steps: int) -> None:
         """Count steps that log nothing."""

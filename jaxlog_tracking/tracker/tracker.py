@@ -225,8 +225,9 @@ class JaxLogTracker:
         if not target.aggregates:
             lifecycle.steps.skip(stacked.count)
         elif counted is not chosen or not stacked.fits_the_device:
-            for own in stacked.leaves_of_each_step():
-                self.log(jax.tree.unflatten(treedef, own))
+            with lifecycle.steps.catching_up(stacked.count):
+                for own in stacked.leaves_of_each_step():
+                    self.log(jax.tree.unflatten(treedef, own))
         elif stacked.count:
             lifecycle.add_steps(target, *stacked.words(selection))
         lifecycle.call_on_incident()

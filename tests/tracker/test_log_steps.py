@@ -76,10 +76,11 @@ def test_in_a_phase_they_are_its_calls():
     assert (tracker.step, phase.result) == (0, {"x/mean": 2, "x/last": 4})
 
 
-def test_the_time_is_shared_among_the_windows():
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_time_is_shared_among_the_windows(dtype):
     with JaxLogTracker(every=10) as tracker:
         time.sleep(0.05)
-        tracker.log_steps({"x": jnp.ones(40)})
+        tracker.log_steps({"x": np.full(40, 0.1, dtype)})
     speeds = read_run(tracker.dir).series("time/steps_per_sec")[1]
     assert speeds[1:] == pytest.approx([speeds[1]] * 3, rel=1e-3)
     assert speeds.max() < 40 / 0.05
