@@ -187,7 +187,7 @@ def test_the_view_is_kept_in_the_address(reader, url):
 def test_the_table_takes_any_key_and_shows_the_winners(reader, url):
     page = reader.open(url, "runs=a+b+c+d").page
     assert "val/loss" in reader.texts("#table th button")
-    assert page.inner_text("#columns-count") == "8 of 27 keys shown"
+    assert page.inner_text("#columns-count") == "8 of 15 keys shown"
     page.fill("#column-box", "top_*")
     page.press("#column-box", "Enter")
     assert reader.settle().column("top_5") == ["2", "2", "2\ndiverged", "2"]
@@ -226,7 +226,8 @@ def test_runs_are_chosen_grouped_and_unticked(reader, url):
 def test_heatmaps_show_only_what_was_logged(reader, url):
     reader.open(url, "keys=act+top")
     assert reader.texts("#layers figcaption .name") == ["act/*/rms"]
-    assert "none of these keys" in reader.chart("act/*/rms").note
+    assert reader.chart("act/*/rms").note == "Red: not finite."
+    assert reader.type("#runs-box", "lr=0.001").texts("#layers figcaption .name") == []
     layers = reader.type("#runs-box", "lr=1").chart("act/*/rms")
     assert (layers.colour(0.45)[3], layers.hover(0.45)) == (0, ["Not logged here"])
     # The chart's 1010 steps run from 34 pixels to 72 before its right edge.
@@ -263,6 +264,30 @@ def test_of_many_incidents_that_of_the_root_cause_comes_first(reader):
     assert reader.texts("article details[open] summary") == reader.texts("article summary")[:1]
     root = json.loads(diagnosed("runs/a"))["findings"][0]
     assert reader.texts("article details[open] summary")[0].startswith(f"step {root['step']}:")
+
+
+def test_a_fork_is_marked_and_a_short_parent_is_pointed_out(reader):
+    write_run("runs/base", {"loss": [4, 3, 2]}, config={"lr": 1})
+    write_run("runs/other", {"return": [1]}, config={"lr": 2})
+    with new_tracker(dir="runs/fork", fork_from="runs/base", start_step=2, config={"lr": 1}) as tracker:
+        for loss in (5, 6, 7):
+            step(tracker, loss=loss)
+    url = write_report("runs", "--keys", "loss", "return")
+    assert reader.open(url, "runs=base+fork").chart("loss").note == "◆ Forked here."
+    # A key that only other runs have gets neither a chart nor a column.
+    assert reader.texts("figcaption .name") == reader.texts("th:has(.drop) button:first-child") == ["loss"]
+    assert reader.choose("#group", "lr").column("step") == ["3 to 5\n1 short, counted as finished"]
+    assert reader.choose("#group", "status").type("#runs-box", "base").chart("loss").note == ""
+
+
+def test_a_jump_to_the_diagnosis_shows_a_drift_with_its_context(reader):
+    file = write_run("runs/a", {"loss": [1, 2, 3]}) / fmt.INCIDENTS_FILE
+    add_incident("runs/a", "drift", 3, {"loss": [1, 2, 3]})
+    file.write_bytes(fmt.json_line(json.loads(file.read_text()) | {"context": {"3": {"shard": "<b>7"}}}))
+    reader.open(write_report("runs"), height=400).click("nav >> text=Diagnosis")
+    assert reader.page.locator("#diagnosis").bounding_box()["y"] < 50
+    assert reader.texts("article details[open] summary") == ["step 3: a lasting rise in 'loss'"]
+    assert "<b>7" in reader.texts("article dd")[0]
 
 
 def diagnosed(run):

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from integrations.views.reader import serving
-from jaxlog_tracking import Image, cli
+from jaxlog_tracking import Image, cli, read_runs
+from jaxlog_tracking.errors import JaxLogWarning
 from jaxlog_tracking.views.page import server
 from jaxlog_tracking.views.page.catalog import Options
 from jaxlog_tracking.views.page.watch import Watch
@@ -129,6 +130,23 @@ def test_it_follows_a_run_in_a_bucket(tmp_path):
         step(tracker, loss=1, more=3)
     assert client.ask("catalog", version="")["runs"][0]["status"] == "finished"
     assert (client.line()["y"].tolist(), client.line(key="more")["y"].tolist()) == ([2, 1], [3])
+    assert ["path", f"{url}/run"] in client.ask("details", run=0)["Run"]
+
+
+@pytest.mark.slow
+def test_a_notebook_says_that_it_does_not_follow_a_bucket(tmp_path):
+    with new_tracker(dir=(url := f"memory://bucket/{tmp_path.name}/run")) as tracker:
+        step(tracker, loss=2)
+    with pytest.warns(JaxLogWarning, match=f"shows {url} as last downloaded"):
+        assert read_runs(url).show().url.startswith("http://127.0.0.1:")
+
+
+def test_a_chart_counts_the_notes_that_it_has_no_room_for():
+    for run in range(5):
+        write_run(f"runs/{run}", {"loss": [1, 2], "tokens": [2, 1]})
+    question = {"groups": [[run] for run in range(5)], "keys": ["loss"], "zoom": [], "smooth": 0, "pixels": 9}
+    (curves,) = Client("runs").ask("curves", x="tokens", **question)
+    assert curves["notes"][3:] == ["And 2 more such notes."]
 
 
 def test_only_so_many_rows_stay_in_memory():

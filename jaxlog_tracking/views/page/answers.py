@@ -13,6 +13,8 @@ from jaxlog_tracking.analysis.curves import x_title
 from jaxlog_tracking.analysis.listing import Cell, line_of
 from jaxlog_tracking.errors import JaxLogKeyError, JaxLogValueError
 from jaxlog_tracking.runs.config import field_text, flatten_config
+from jaxlog_tracking.runs.origin import without_login
+from jaxlog_tracking.runs.remote import downloaded_from
 from jaxlog_tracking.views.page import incidents, media
 from jaxlog_tracking.views.page.catalog import Options
 from jaxlog_tracking.views.page.lines import WholeLine, whole_line
@@ -80,7 +82,8 @@ class Answers:
         if x not in ("", "wall_time") and (lacking := sum(x not in own.summary.keys for own in outlines)):
             notes[f"Runs without this x axis, which are left out: {lacking}."] = None
         facts = {"xTitle": " / ".join(filter(None, titles)) or x or "step", "hasWholeSteps": not x}
-        return [{"lines": own, "notes": list(notes)[-3:], **facts} for own in lines]
+        said = list(notes)[-3:] + [f"And {len(notes) - 3} more such notes."] * (len(notes) > 3)
+        return [{"lines": own, "notes": said, **facts} for own in lines]
 
     def _line(
         self, group: Sequence[int], key: str, x: str | None, smooth: float
@@ -96,7 +99,8 @@ class Answers:
 
     def details(self, run: int) -> dict[str, list[tuple[str, str]]]:
         outline, manifest = self._watch.run(run).outline, self._watch.rows(run).manifest
-        facts = {"path": str(outline.path), "project": manifest.project, "notes": manifest.notes}
+        path = without_login(url) if (url := downloaded_from(outline.path)) else str(outline.path)
+        facts = {"path": path, "project": manifest.project, "notes": manifest.notes}
         starts = {"Origin": manifest.origin} | {
             f"Resume {at}": own for at, own in enumerate(manifest.resumes, 1)
         }

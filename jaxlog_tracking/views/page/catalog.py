@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from jaxlog_tracking.analysis.bands import Estimator
@@ -73,9 +74,10 @@ class Cataloguer:
                     media.setdefault((key, own.type), []).append(run.id)
         order = {key: at for at, key in enumerate(sort_keys({key for key, _ in media}))}
         return {
-            "runs": list(map(_run, runs, values)),
+            "runs": list(map(_run, runs, values, keys["setOfRun"])),
             "fields": fields,
             "keys": keys["all"],
+            "keySets": keys["sets"],
             "stacks": keys["stacks"],
             # A watched model may have hundreds of histograms, which must not crowd out the samples.
             "media": [
@@ -103,7 +105,7 @@ def silent_minutes(run: WatchedRun) -> int:
     return minutes if minutes >= _SILENT_AFTER_MINUTES else 0
 
 
-def _run(run: WatchedRun, values: list[int]) -> dict[str, object]:
+def _run(run: WatchedRun, values: list[int], key_set: int) -> dict[str, object]:
     outline = run.outline
     return {
         "id": run.id,
@@ -115,7 +117,10 @@ def _run(run: WatchedRun, values: list[int]) -> dict[str, object]:
         "incidents": run.incidents,
         "tags": list(outline.tags),
         "parent": parent_text([outline.parent]),
+        "folder": outline.path.name,
+        "parentFolder": outline.parent and Path(outline.parent.path).name,
         "values": values,
+        "keySet": key_set,
     }
 
 
@@ -161,8 +166,13 @@ def _keys(outlines: Sequence[Outline], patterns: Sequence[str]) -> dict[str, Any
     stacked = {key for stack in stacks.values() for key in stack.values()}
     plain = [key for key in keys if key not in stacked] or keys
     columns = plain[:_COLUMNS] if patterns else headline_keys(losses_first(plain), _COLUMNS)
+    places = {key: at for at, key in enumerate(dict.fromkeys([*columns, *keys]))}
+    sets: dict[tuple[str, ...], int] = {}
+    set_of_run = [sets.setdefault(tuple(outline.summary.keys), len(sets)) for outline in outlines]
     return {
-        "all": list(dict.fromkeys([*columns, *keys])),
+        "all": list(places),
+        "sets": [[places[key] for key in own if key in places] for own in sets],
+        "setOfRun": set_of_run,
         "plain": [key for key in logged if key not in stacked],
         "columns": columns,
         "stacks": [

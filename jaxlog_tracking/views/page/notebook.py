@@ -15,8 +15,11 @@ import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, import_extra
+from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, import_extra, listed, warn
+from jaxlog_tracking.runs.origin import without_login
+from jaxlog_tracking.runs.remote import downloaded_from
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,12 @@ class Shown:
 def show(paths: Sequence[str | os.PathLike[str]], step_names: Sequence[str] = ()) -> Shown:
     """The page of the runs at these paths. The same runs get the same server again."""
     import_extra("waitress", "serve")
+    # The server's process may lack the kernel's credentials, so it gets the copies and not their URLs.
+    if urls := [without_login(url) for path in paths if (url := downloaded_from(Path(path)))]:
+        warn(
+            f"The page shows {listed(urls, 3, str)} as last downloaded, and gets no new rows until you read the runs "
+            "again. To follow runs at a URL, use jaxlog serve."
+        )
     order = json.dumps([[os.path.abspath(path) for path in paths], list(step_names)])
     if (started := _start(order))[0].poll() is not None:
         _start.cache_clear()

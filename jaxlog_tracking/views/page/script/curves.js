@@ -5,7 +5,7 @@ import { Chart, sharedZoom } from "./chart.js";
 import { offer, Pager, part, Shelf } from "./dom.js";
 import { layersPicture } from "./grids.js";
 import { linesPicture } from "./lines.js";
-import { membersOf, versionOf } from "./scene.js";
+import { keysOf, membersOf, versionOf } from "./scene.js";
 import { counted, keyTest } from "./text.js";
 import { changeView, view } from "./view.js";
 
@@ -38,9 +38,9 @@ function wantCurves(chart, source, { question, legend, contents }) {
 }
 
 /** @param {Scene} scene */
-export function showCurves({ catalog, source, drawn, isGrouped }) {
+export function showCurves({ catalog, keys: logged, source, drawn, isGrouped }) {
   const stacked = new Set(catalog.stacks.flatMap(({ keys }) => keys)), isAsked = keyTest(view.keys);
-  const own = catalog.keys.filter((key) => key !== view.x && isAsked(key));
+  const own = logged.filter((key) => key !== view.x && isAsked(key));
   const keys = [
     ...own.filter((key) => !stacked.has(key)),
     ...own.filter((key) => view.keys.trim() && stacked.has(key)),
@@ -51,7 +51,7 @@ export function showCurves({ catalog, source, drawn, isGrouped }) {
   }
   unzoom.hidden = !view.zoom.length;
   part("curves-note", HTMLElement).textContent = [
-    !own.length && (catalog.keys.length ? "No key of numbers matches." : "No numbers have been logged yet."),
+    !own.length && (catalog.keys.length ? "No key of the chosen runs matches." : "No numbers have been logged yet."),
     isGrouped && keys.length && `Each line is a group's ${catalog.estimator.text}.`,
     own.length > keys.length &&
     `${
@@ -62,10 +62,16 @@ export function showCurves({ catalog, source, drawn, isGrouped }) {
 
 /** @param {Scene} scene */
 export function showLayers({ catalog, source, drawn }) {
-  const isAsked = keyTest(view.keys), group = drawn.find(({ label }) => label === view.layersOf) ?? drawn[0];
-  const stacks = group ? catalog.stacks.filter(({ title, keys }) => isAsked(title) || keys.some(isAsked)) : [];
+  const isAsked = keyTest(view.keys);
+  const asked = catalog.stacks.filter(({ title, keys }) => isAsked(title) || keys.some(isAsked));
+  const wanted = new Set(asked.flatMap(({ keys }) => keys));
+  const hasLayers = catalog.keySets.map((set) => set.some((at) => wanted.has(catalog.keys[at])));
+  const layered = drawn.filter(({ ticked }) => ticked.some((run) => hasLayers[run.keySet]));
+  const group = layered.find(({ label }) => label === view.layersOf) ?? layered[0];
+  const logged = new Set(keysOf(catalog, group?.ticked ?? []));
+  const stacks = asked.filter(({ keys }) => keys.some((key) => logged.has(key)));
   part("layers", HTMLElement).hidden = !stacks.length;
-  offer(layersMenu, drawn.map(({ label }) => [label, label]), group?.label ?? "");
+  offer(layersMenu, layered.map(({ label }) => [label, label]), group?.label ?? "");
   const { question, contents } = askingFor(group ? [group] : []), shown = layerPager.first(stacks);
   layerCharts.hold(shown, ({ title }) => title, ({ title }) => new Chart(title, sharedZoom)).forEach((chart, at) => {
     const { keys, layers } = shown[at];

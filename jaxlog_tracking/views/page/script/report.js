@@ -92,7 +92,8 @@ async function reportCurves({ groups, keys: wanted, x, smooth }) {
     const xTitle = x === "wall_time" ? "seconds since the first row" : x || stepTitle;
     return {
       lines,
-      notes: [thinned || "", ...[...notes].slice(-3)].filter(Boolean),
+      notes: [thinned || "", ...[...notes].slice(-3), notes.size > 3 ? `And ${notes.size - 3} more such notes.` : ""]
+        .filter(Boolean),
       xTitle,
       hasWholeSteps: !x,
       digits: stored?.digits,

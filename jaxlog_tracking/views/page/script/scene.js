@@ -38,6 +38,7 @@ export async function sceneOf(source, catalog) {
   return {
     source,
     catalog,
+    keys: keysOf(catalog, [...chosen]),
     isGrouped,
     groupedBy: fields,
     groups,
@@ -103,6 +104,12 @@ export function differences({ fields }, run) {
 
 /** After the fixed colours, hues are a golden angle apart. @param {string[]} colours @param {number} index */
 const colourOf = (colours, index) => colours[index] ?? `hsl(${(index * 137.5) % 360} 62% ${[32, 42, 52][index % 3]}%)`;
+
+/** The keys that any of these runs has, in the catalog's order. @param {Catalog} catalog @param {Run[]} runs */
+export function keysOf({ keys, keySets }, runs) {
+  const logged = new Set([...new Set(runs.map((run) => run.keySet))].flatMap((set) => keySets[set]));
+  return keys.filter((_, at) => logged.has(at));
+}
 
 /** The ids of each group's ticked runs. @param {Group[]} groups */
 export const membersOf = (groups) => groups.map(({ ticked }) => ticked.map((run) => run.id));

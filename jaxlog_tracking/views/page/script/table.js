@@ -14,7 +14,7 @@ import { changeView, view } from "./view.js";
  * @typedef {{ id: string, title: string, kind: string, key?: string, entries: (Entry | undefined)[] }} Column
  */
 
-const MOST_SUGGESTIONS = 200;
+const MOST_SUGGESTIONS = 200, NEAR_THE_END = 0.9;
 const scroller = part("table", HTMLElement), statMenu = part("stat", HTMLSelectElement);
 const columnBox = part("column-box", HTMLInputElement), dialog = part("details", HTMLDialogElement);
 const tableHead = new Shelf(part("table-head", HTMLElement));
@@ -31,13 +31,13 @@ statMenu.onchange = () => {
 
 /** @param {Scene} scene */
 export async function showTable(scene) {
-  const { catalog, source, isGrouped } = scene, known = new Set(catalog.keys);
+  const { catalog, source, isGrouped } = scene, known = new Set(scene.keys);
   const keys = view.columns.filter((key) => known.has(key));
   // A row with nothing ticked still shows its numbers, dimmed.
   const groups = scene.groups.map((group) => group.ticked.length ? group : { ...group, ticked: group.runs });
   offer(statMenu, catalog.stats.map((stat) => [stat, stat]), view.stat);
   part("estimator", HTMLElement).textContent = isGrouped ? `as a group's ${catalog.estimator.text}` : "";
-  offerColumns(catalog.keys, keys);
+  offerColumns(scene.keys, keys);
 
   const question = { groups: membersOf(groups), keys, stat: view.stat };
   const asked = JSON.stringify([question, versionOf(groups)]);
@@ -92,7 +92,7 @@ function offerColumns(all, shown) {
       columnBox.value = "";
       changeView({ columns: [...new Set([...view.columns, ...found])] });
     } else if (columnBox.value) {
-      columnBox.setCustomValidity("No key matches this.");
+      columnBox.setCustomValidity("No key of the chosen runs matches this.");
       columnBox.reportValidity();
     }
   };
@@ -133,7 +133,8 @@ function factColumns({ catalog, isGrouped, groupedBy }, groups) {
     }),
     column("step", "number", (runs) => {
       const steps = runs.flatMap((run) => run.step ?? []), ends = [Math.min(...steps), Math.max(...steps)];
-      return steps.length ? { text: [...new Set(ends)].join(" to "), rank: ends[1] } : undefined;
+      const text = [...new Set(ends)].join(" to ");
+      return steps.length ? { text, rank: ends[1], ...shortRunsMark(runs, ends[1]) } : undefined;
     }),
   ];
   const names = column(
@@ -143,6 +144,20 @@ function factColumns({ catalog, isGrouped, groupedBy }, groups) {
     isGrouped ? "group" : "name",
   );
   return [names, ...optional.filter(({ entries }) => entries.some(Boolean))];
+}
+
+/**
+ * As `analysis.listing` warns: a file does not say that its run was killed, and a parent may have ended where its
+ * forks began.
+ * @param {Run[]} runs @param {number} furthest
+ */
+function shortRunsMark(runs, furthest) {
+  const parents = new Set(runs.map((run) => run.parentFolder));
+  const names = runs.filter(({ status, folder, step }) =>
+    (!status || (status === "finished" && parents.has(folder))) && step !== null && step < NEAR_THE_END * furthest
+  ).map((run) => run.name);
+  const title = `If these did not finish, untick them: ${listed(names, 10)}`;
+  return names.length ? { mark: `${names.length} short, counted as finished`, title } : {};
 }
 
 /** @param {Run[]} runs @returns {Entry | undefined} */

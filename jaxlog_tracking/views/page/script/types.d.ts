@@ -41,6 +41,8 @@ export interface Catalog {
     texts: (string | null)[];
   }[];
   keys: string[];
+  /** Each set of keys that some run has, as indices into `keys`. */
+  keySets: number[][];
   stacks: { title: string; layers: number[]; keys: string[] }[];
   media: { key: string; type: string; runs: number[] }[];
   axes: string[];
@@ -60,6 +62,11 @@ export interface Run {
   incidents: number;
   tags: string[];
   parent: string;
+  /** The names of its folder and of its parent's. */
+  folder: string;
+  parentFolder: string | null;
+  /** An index into the catalog's `keySets`. */
+  keySet: number;
   /** For each of the catalog's fields, the number of its value. The numbers are in the order of the values. */
   values: number[];
 }
@@ -222,6 +229,8 @@ export interface Group {
 }
 
 export interface Scene {
+  /** Those that a chosen run has. */
+  keys: string[];
   source: Source;
   catalog: Catalog;
   isGrouped: boolean;
