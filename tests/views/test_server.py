@@ -141,6 +141,16 @@ def test_a_notebook_says_that_it_does_not_follow_a_bucket(tmp_path):
         assert read_runs(url).show().url.startswith("http://127.0.0.1:")
 
 
+def test_an_incident_opens_with_the_loss_and_offers_no_key_without_values():
+    series = {"norm": [9], "aux_loss": [None], "loss_scale": [8], "train/loss": [2]}
+    incident = {"kind": "spike", "step": 1, "replica": None, "key": "norm", "keys": ["norm"], "steps": [1]}
+    run = write_run("run", {"train/loss": [2]})
+    (run / "incidents.jsonl").write_text(json.dumps(incident | {"series": series}) + "\n")
+    client = Client(run)
+    assert client.ask("diagnosis", run=0)["incidents"][0]["firstKeys"] == ["norm", "train/loss"]
+    assert client.ask("incident", run=0, index=0)["keys"] == ["norm", "loss_scale", "train/loss"]
+
+
 def test_a_chart_counts_the_notes_that_it_has_no_room_for():
     for run in range(5):
         write_run(f"runs/{run}", {"loss": [1, 2], "tokens": [2, 1]})

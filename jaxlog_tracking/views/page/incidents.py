@@ -28,7 +28,10 @@ def diagnosis_of(run: StoredRun) -> dict[str, Any]:
 
     def entry(incident: Incident) -> dict[str, object]:
         known = series_keys(incident)
-        first = dict.fromkeys([*blamed, incident.key, *headline_keys(losses_first(known), 1)])
+        results = headline_keys(losses_first([key for key in known if "scale" not in key.lower()]), 8)
+        # An incident also names the keys that the program can log, but did not in those steps.
+        logged = [key for key in results if len(incident.series(key)[0])]
+        first = dict.fromkeys([*blamed, incident.key, *logged[:1]])
         # `describe` quotes the key for a terminal.
         text = run.describe(incident).replace(repr(incident.key), f"'{incident.key}'")
         others = len(incident.keys) - 1
@@ -55,13 +58,13 @@ def around(run: StoredRun, incident: Incident, only: Sequence[str] | None = None
         for key in dict.fromkeys([*incident.keys, *known])
         if key in known and (only is None or key in only)
     ]
-    series = map(incident.series, keys)
+    series = {key: own for key in keys if len((own := incident.series(key))[0])}
     return {
-        "keys": keys,
-        "lines": [{"x": x, "y": y, "spacing": 1, "incident": incident.step} for x, y in series],
-        "affected": len(set(incident.keys).intersection(keys)),
+        "keys": list(series),
+        "lines": [{"x": x, "y": y, "spacing": 1, "incident": incident.step} for x, y in series.values()],
+        "affected": len(set(incident.keys).intersection(series)),
         "xTitle": "count of steps" if COUNT_KEY in run.columns.positions else "step",
         "context": [[f"step {step}", field_text(values)] for step, values in incident.context.items()],
-        "notes": [f"This report has {len(keys)} of its {len(known):,} keys; jaxlog serve shows all."]
+        "notes": [f"This report has {len(series)} of its {len(known):,} keys; jaxlog serve shows all."]
         * (len(keys) < len(known)),
     }
