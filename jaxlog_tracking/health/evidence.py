@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxlog_tracking.health.detectors.levels import Curve, Event, Floats, drop, rises
+from jaxlog_tracking.health.detectors.levels import Curve, Event, Floats, drop, rises, stalls
 from jaxlog_tracking.health.detectors.spikes import WARM_UP_STEPS, SpikeFinder
 from jaxlog_tracking.health.findings import CauseName, Finding, Kind, When, quoted
 from jaxlog_tracking.health.magnitudes import read_histograms
@@ -128,6 +128,17 @@ def _followed(curve: Curve, step: int) -> Event | None:
         back_at,
         is_abrupt=True,
     )
+
+
+def _wanders(loss: Curve, rise: Event) -> bool:
+    """Whether the loss had gone up and down before, and this rise is of the same order."""
+    earlier = loss.thinned().between(0, max(rise.when.first - 1, loss.thinned().steps[0])).values
+    span = np.ptp(earlier)
+    # A loss that is being minimised spends half of its time in the lower half of its range, or nearly.
+    has_fallen = earlier[0] - np.median(earlier) > 0.4 * span or rise.before < earlier[0] / 2
+    # A few rows do not show how far it goes by itself.
+    usual = 3 * span if len(earlier) > LEVEL_ROWS else abs(rise.before)
+    return bool(not has_fallen and rise.extreme - rise.before < usual)
 
 
 class Evidence:
@@ -310,7 +321,14 @@ class Evidence:
     @functools.cached_property
     def harmful_rises(self) -> list[Event]:
         """Those that undid a good part of what the run had gained, or that stand out from all else in it."""
-        return [rise for rise in self.loss_rises if self._is_harmful(rise)]
+        return [rise for rise in self.loss_rises if self._is_harmful(rise) and rise not in self.wanderings]
+
+    @functools.cached_property
+    def wanderings(self) -> list[Event]:
+        """Rises of a loss that had not been falling, as in reinforcement learning whose keys do not give it away."""
+        if self.has_moving_target or self.gauge("eval_loss") or not (loss := self.loss):
+            return []
+        return [rise for rise in self.loss_rises if self._is_harmful(rise) and _wanders(loss, rise)]
 
     def _is_harmful(self, rise: Event) -> bool:
         assert self.loss
@@ -376,6 +394,12 @@ class Evidence:
             return math.inf
         steps = (each.step for each in self.incidents if each.kind == "nonfinite")
         return min([broke_at, *(step for step in steps if broke_at - STEPS_AFTER <= step)])
+
+    @functools.cached_property
+    def went_well(self) -> bool:
+        """Whether the run clearly got better, and nothing set it back."""
+        score = self.objective
+        return bool(score and not stalls(score) and not self.harmful_rises and not self.loss_broke_at)
 
     def weights_shrink(self, when: When) -> bool:
         """Whether the weights lost a third of their norm from then on, as they do if decay drives the updates."""

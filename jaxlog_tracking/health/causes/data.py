@@ -89,6 +89,10 @@ class Data(Cause):
         evidence = self.evidence
         if evidence.layer_that_jumped(event) and event.back_at is None:
             return None
+        if (
+            not event.before
+        ):  # A loss of 0 stands in for one until learning starts, and first steps overshoot.
+            return None
         if event.when.first == event.when.last and event.back_at == event.when.last + 1:
             return "too soon for the weights to have changed and changed back"
         if not (updates := evidence.gauge("updates")) or not (loss := evidence.loss):
@@ -128,6 +132,8 @@ class RepeatedData(Cause):
         text = f"{quoted(drop.key)} dropped off its trend, from {drop.before:.3g} to {drop.extreme:.3g}"
         advice = "Check that the loader still gives new batches"
         held_out, size = evidence.gauge("eval_loss"), evidence.step_size
+        if self._rate_fell(drop):
+            return
         if (
             held_out
             and len(earlier := held_out.between(0, drop.when.last))
@@ -137,18 +143,30 @@ class RepeatedData(Cause):
             after = held_out.values[
                 min(int(np.searchsorted(held_out.steps, drop.extreme_at)), len(held_out) - 1)
             ]
-            if after > before * (drop.extreme / drop.before) ** 0.25:
+            # An evaluation loss has a floor, so it need not fall as far. Old batches do not lower it at all.
+            if after > before * max((drop.extreme / drop.before) ** 0.25, 0.85):
                 text += f", while {quoted(held_out.key)} went from {before:.3g} to {after:.3g}. {advice}."
                 yield self.finding("drop", drop.when, drop.key, text, before=drop.before, after=drop.extreme)
             return
-        if size and drop.extreme > drop.before / 10:  # A step down in the learning rate lowers the loss too.
-            then, now = size.between(0, drop.when.first).values[-3:], size.between(drop.when.last).values[:2]
-            if then.size and now.size and now.min() < then.max() / 3:
-                return
         text += f". {advice}. A model that suddenly grasps its task looks the same; an evaluation loss would tell."
         finding = self.finding("drop", drop.when, drop.key, text, before=drop.before, after=drop.extreme)
         # With a loss alone, a change in the schedule cannot be ruled out either.
         yield finding if size or drop.extreme < drop.before / 10 else as_remark(finding)
+
+    def _rate_fell(self, drop: Event) -> bool:
+        """A lower learning rate lowers the loss too: by any factor if it falls in one step, and else by a little."""
+        evidence = self.evidence
+        if not (size := evidence.step_size):
+            return False
+        then, now = size.between(0, drop.when.first).values[-3:], size.between(drop.when.last).values[:2]
+        if not (then.size and now.size and now.min() < then.max() / 3):
+            return False
+        near = np.concatenate([then, size.between(drop.when.first + 1, drop.when.last - 1).values, now])
+        # Updates also fade as a model learns by heart, so only the rate itself shows a step.
+        is_rate = size is evidence.gauge("learning_rate") or size is evidence.health("adam_step_size")
+        if is_rate and (near[2:] < near[:-2] / 3).any():
+            return True
+        return not evidence.gauge("eval_loss") and drop.extreme > drop.before / 10
 
 
 class Overfitting(Cause):
@@ -174,7 +192,7 @@ class Overfitting(Cause):
             late > 1.1 * best > 0 and np.log(late / best) > 4 * held_out.noise() and loss.last < 0.9 * then
         )
         # With very little data, the evaluation loss never gets far enough down to turn.
-        never_fell = late > loss.first / 4 and loss.last < min(late, loss.first) / 10
+        never_fell = late > max(loss.first, held_out.first) / 4 and loss.last < min(late, loss.first) / 10
         if not has_turned and not never_fell:
             return
         at = min(final_stretch(held_out.values > 1.02 * best), len(held_out) - 1) if has_turned else 0

@@ -30,6 +30,8 @@ LEAST_DEPTH = 4
 ATTENTION_GROWTH = 5
 
 _QUERY_OR_KEY = re.compile(r"(?i)(^|[/_.])(query|queries|keys?|w?[qk]|w?qkv?|c_attn)([/_.]|$)")
+# A `q` with no `k` beside it is a Q-function.
+_KEY = re.compile(r"(?i)(^|[/_.])(keys?|w?kv?|w?qkv?|c_attn)([/_.]|$)")
 _ATTENTION_LOGITS = re.compile(r"(?i)^(?!.*grad)(?=.*(attn|attention|qk)).*(logit|score)")
 
 
@@ -237,7 +239,18 @@ class UnexplainedLayer(Cause):
         ):
             if finding.kind != "depth" or finding.first_step > 1:
                 advice = " Check its normalisation, its weight decay and the learning rate."
-                yield replace(finding, text=finding.text + advice * bool(finding.layer))
+                finding = replace(finding, text=finding.text + advice * bool(finding.layer))
+                yield as_remark(finding) if self._found_its_scale(finding) else finding
+
+    def _found_its_scale(self, finding: Finding) -> bool:
+        """An output may have to grow as large as its targets or returns are. It then levels off, and all goes well."""
+        evidence = self.evidence
+        if finding.kind != "growth" or not evidence.went_well:
+            return False
+        curves = filter(None, map(evidence.curve, finding.evidence["keys"]))
+        return evidence.tensors[finding.key].role == "act" and all(
+            curve.values[-1] < 2 * curve.between(curve.steps[-1] / 2).median() for curve in curves
+        )
 
 
 class NoGradient(Cause):
@@ -314,14 +327,22 @@ class Initialization(Cause):
         # A model that learns makes its outputs larger. One whose loss collapses as they shrink is undoing its start.
         last = next((each for each in outputs if not each.path), list(outputs)[-1])
         has_shrunk = first > 3 * abs(late) and curves[last].last < outputs[last] / 2.5
-        is_hurt = first > 2 * abs(late) or stalls(loss) or evidence.has_moving_target
+        # Outputs that stay large while the loss falls are as large as their targets, which the first layers are not.
+        is_undone = any(curves[each].last < 0.8 * outputs[each] for each in (*large, last))
+        is_unneeded = is_undone or len(large) == len(outputs) > 2
+        is_hurt = (first > 2 * abs(late) and is_unneeded) or stalls(loss) or evidence.has_moving_target
         if (large and is_hurt) or (has_shrunk and not evidence.has_moving_target):
             tensor = large[0] if large else last
             text = (
                 f"the outputs were far too large from the start: {quoted(tensor.key)} went from {outputs[tensor]:.3g} "
                 f"to {curves[tensor].last:.3g}, and "
             )
-            yield self.finding("scale", loss.window(0), tensor, text + course + advice, value=outputs[tensor])
+            finding = self.finding(
+                "scale", loss.window(0), tensor, text + course + advice, value=outputs[tensor]
+            )
+            # Actions are often masked with a huge logit, which stays as it is.
+            may_be_masked = evidence.has_moving_target and evidence.went_well and not is_unneeded
+            yield as_remark(finding) if may_be_masked else finding
 
     def _odd_weights(self, advice: str) -> Iterator[Finding]:
         """An element's step over the update ratio is the size of a typical weight, also where outputs hide it."""
@@ -359,7 +380,8 @@ class AttentionLogits(Cause):
         for family in evidence.sizes:
             is_matrix = np.array([bool(each.path) and not each.is_bias for each in family.tensors])
             is_own = is_matrix & [bool(_QUERY_OR_KEY.search(each.path)) for each in family.tensors]
-            if family.role not in ("act", "params") or not is_own.any() or not (is_matrix & ~is_own).any():
+            has_keys = any(_KEY.search(each.path) for each in family.tensors)
+            if family.role not in ("act", "params") or not has_keys or not (is_matrix & ~is_own).any():
                 continue
             grown = family.values / family.early
             lead = grown / np.maximum(np.nanmedian(grown[:, is_matrix & ~is_own], 1, keepdims=True), 1)

@@ -1,6 +1,7 @@
 """Causes in the loop around the step: a state that was replaced, and steps that got slower."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,15 +26,18 @@ class StateReset(Cause):
             self.evidence,
             "Check that the checkpoint is the latest, and that all of it is restored.",
         )
-        for rise in (rise for rise in evidence.loss_rises if rise.is_abrupt):
+        rises = [rise for rise in evidence.loss_rises if rise.is_abrupt]
+        for rise in rises:
             resume = next(
                 (step for step in evidence.resumes if rise.when.first <= step <= rise.plain_by), None
             )
-            if rise.kind == "spike" and not resume:
+            # In a noisy loss, one easy batch makes a jump look like a spike. So the highest one is checked too.
+            is_brief = rise.kind == "spike" and not resume
+            if is_brief and rise is not max(rises, key=lambda each: each.extreme - each.before):
                 continue
             # The first batch on other weights may happen to be an easy one.
             when = When(rise.when.first - 4, rise.plain_by)
-            if leap := self._leap(when) or self._retreat(when):
+            if leap := self._leap(when) or (None if is_brief else self._retreat(when)):
                 key, before, after = leap
                 text = (
                     f"the run went on from other weights: {quoted(key)} went from {before:.3g} to {after:.3g}, which "
@@ -128,7 +132,10 @@ class Slowdown(Cause):
         start = max([0, *evidence.resumes])
         if not (speed := evidence.curve(SPEED_KEY)) or len(speed := speed.between(start)) < 8:
             return
-        speed = speed.between(speed.steps[1]).thinned(64)
+        # Times add up and speeds do not: a mean of speeds would hide a long wait in every third row.
+        speed = speed.between(speed.steps[1])
+        seconds = replace(speed, values=1 / speed.values).thinned(24)
+        speed = replace(seconds, values=1 / seconds.values)
         quarter = max(3, len(speed) // 4)
         usual, late = float(np.median(speed.values[:quarter])), float(np.median(speed.values[-quarter:]))
         if not usual > 1.5 * late > 0:

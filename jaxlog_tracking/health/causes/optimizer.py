@@ -49,7 +49,9 @@ class WrongSign(Cause):
                 )
                 yield self.finding("direction", cosine.onset(at), cosine.key, text, cosine=value)
             return
-        for rise in evidence.harmful_rises if evidence.loss and evidence.ratio else ():
+        # Values that are learnt from their own estimates can diverge just as steadily, with the right sign.
+        can_tell = evidence.loss and evidence.ratio and not evidence.has_moving_target
+        for rise in evidence.harmful_rises if can_tell else ():
             assert evidence.loss
             assert evidence.ratio
             climb = evidence.loss.between(rise.when.last).thinned(16).values
@@ -97,6 +99,11 @@ def steps_grew(evidence: Evidence, trouble: When) -> tuple[When, float, float] |
         return None
     if size is not evidence.gauge("learning_rate") and evidence.weights_shrink(trouble):
         return None
+    # SGD's updates grow with the gradients, whatever made those grow.
+    if size is evidence.gauge("updates") and not evidence.is_adaptive and (grads := evidence.gauge("grads")):
+        then = grads.between(0, earlier.steps[-1]).median()
+        if grads.between(size.steps[at], size.steps[: at + 3][-1]).median() / then > now / usual / 2:
+            return None
     fine = evidence.with_single_steps(size).between(0, size.steps[min(at + 1, len(size) - 1)])
     is_high = fine.values > min(2 * usual, math.sqrt(usual * now))
     first = final_stretch(is_high[: np.flatnonzero(is_high).max(initial=0) + 1])
@@ -190,6 +197,10 @@ class LearningRateHigh(Cause):
         is_blown_up = max(outputs, default=0) > 20 and not evidence.weights_shrink(when)
         if weights and not (is_early and (growth > 1.5 or is_large or is_blown_up)):
             return
+        # SGD's steps follow the gradients, which are huge if the outputs were before the weights had moved far.
+        grads, had_moved = evidence.gauge("grads"), ratio.values[0] * ratio.widths[0] > 0.5
+        if is_blown_up and not had_moved and not evidence.is_adaptive and grads and not grads.values.argmax():
+            return
         if evidence.began_tiny or (step and step.values.max() < ORDINARY_STEP):
             return
         if not weights and ratio.last < max(0.1, 8 / ratio.steps[-1]):
@@ -211,7 +222,19 @@ class LearningRateHigh(Cause):
         went_well = (
             loss and loss.last < loss.first / 4 and not evidence.harmful_rises and not evidence.loss_broke_at
         )
-        yield as_remark(finding) if went_well and peak < WILD_RATIO and not is_large else finding
+        is_mild = peak < WILD_RATIO and not is_large
+        yield as_remark(finding) if went_well and (is_mild or _converged(evidence)) else finding
+
+
+def _converged(evidence: Evidence) -> bool:
+    """Whether the updates died away with the gradients, as when a small model goes straight from 0 to its optimum."""
+    updates, weights = evidence.gauge("updates"), evidence.gauge("params")
+    if not (updates and weights and (loss := evidence.loss)) or evidence.has_moving_target:
+        return False
+    # Steps that are too large go to and fro, so their way is many times as long as the weights end up.
+    is_straight = updates.values @ updates.widths < 3 * weights.last
+    # The first row may hold an explosion, from which any loss is a long way down.
+    return bool(is_straight and len(loss) > 2 and loss.last < loss.values[1] / 10)
 
 
 def _crawl(evidence: Evidence) -> tuple[Curve, str] | None:
@@ -292,8 +315,15 @@ class LearningRateLow(Cause):
                     f". The learning rate is too low, or Adam's epsilon too high; {LOG_HEALTH} tells which."
                 )
                 others = ["epsilon"]
+            elif not evidence.health("global_rms") and max(evidence.first_outputs.values(), default=0) > 20:
+                text += ", and the first outputs were large. The learning rate is too low, or the initial weights are "
+                text += f"too large; {LOG_HEALTH} tells which."
+                others = ["initialization"]
             else:
-                text, others = f"the learning rate is too low: {text}. Raise it.", []
+                text, others = (
+                    f"the learning rate is too low: {text}. Raise it, unless this is fine-tuning.",
+                    [],
+                )
             numbers = {"ratio": _peak(ratio)} | ({"other_causes": others} if others else {})
             yield self.finding("update_ratio", ratio.window(0), ratio.key, text, **numbers)
         yield from self._ended()

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlog_tracking.health.causes.base import ANYTHING, Cause
 from jaxlog_tracking.health.causes.nonfinite import lasting_incidents
+from jaxlog_tracking.health.detectors.levels import final_stretch
 from jaxlog_tracking.health.evidence import Evidence
 from jaxlog_tracking.health.findings import Finding, Kind, When, as_remark, more, quoted
 from jaxlog_tracking.health.magnitudes import FLOAT16, Magnitudes, Trouble
@@ -67,12 +68,12 @@ class Precision(Cause):
         pairs = [
             pair for pair in self.evidence.weights_with_updates() if pair[1].median() > 0 and len(pair[0]) > 4
         ]
-        stuck = [
-            (weights, ratio)
-            for weights, updates in pairs
-            if np.ptp(weights.values[len(weights) // 2 :]) <= 1e-7 * weights.last
-            and 5e-5 < (ratio := updates.between(updates.steps[-1] / 2).median() / weights.last) < 2**-8
-        ]
+        stuck = []
+        for weights, updates in pairs:
+            at = final_stretch(np.abs(weights.values - weights.last) <= 1e-7 * weights.last)
+            if at <= len(weights) // 2:
+                ratio = updates.between(weights.steps[at]).median() / (weights.last or math.inf)
+                stuck += [(weights, ratio)] if 5e-5 < ratio < 2**-8 else []
         if stuck:
             weights, ratio = stuck[0]
             text = (

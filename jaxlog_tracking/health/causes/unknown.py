@@ -38,6 +38,11 @@ class UnexplainedLoss(Cause):
                 plain_by=rise.extreme_at,
             )
             yield replace(finding, layer=layer)
+        if evidence.wanderings:
+            rise = max(evidence.wanderings, key=lambda each: each.extreme)
+            text = f"{course_of(rise)}. It had not been falling before, so that may be sound, as in reinforcement "
+            text += "learning; a return or an evaluation loss would tell."
+            yield as_remark(self.finding(rise.kind, rise.when, rise.key, text, value=rise.extreme))
         loss = evidence.loss
         if (
             loss
@@ -50,5 +55,5 @@ class UnexplainedLoss(Cause):
                 f"{quoted(loss.key)} went only from {loss.first:.3g} to {loss.last:.3g}. That is right for a model "
                 "that had converged before the run."
             )
-            if not evidence.harmful_rises and loss.values.std() > 0:
+            if not evidence.harmful_rises and not evidence.wanderings and loss.values.std() > 0:
                 yield as_remark(self.finding("stall", loss.window(0), loss.key, text))

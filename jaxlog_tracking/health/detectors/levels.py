@@ -203,6 +203,10 @@ def fall(curve: Curve) -> float:
 
 def stalls(curve: Curve) -> bool:
     """Whether a curve never got clearly below where it began."""
+    # A steep or uneven fall passes for noise. But noise does not halve a loss, or double a return, for half a run.
+    late = curve.between(np.median(curve.steps)).median()
+    if curve.first - late > max(abs(curve.first), abs(late)) / 2:
+        return False
     return fall(curve) < _AWAY or curve.first - curve.last < 0.05 * abs(curve.first)
 
 
