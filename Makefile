@@ -14,24 +14,29 @@ NUMERICS := tests/buffers tests/tree integrations/test_scaled_arrays.py
 # The parts that never import JAX. Their tests are in the folders of the same names, in tests/ and integrations/.
 WITHOUT_JAX := analysis backends cli health runs views
 IGNORE_WITHOUT_JAX := $(foreach part,$(WITHOUT_JAX),--ignore tests/$(part) --ignore integrations/$(part))
+# The tests that lean most on JAX's insides.
+JAX_CORE := tests/tracing tests/buffers/test_reducers.py tests/buffers/test_accelerators.py integrations/test_probe.py \
+	$(addprefix tests/tracker/test_,jit.py scan.py log_steps.py repeated_writes.py)
+# .ci/run has run the tests of numerics already, and never leaves out the test of a guarantee.
+CI_ARGS := $(addprefix --ignore ,$(NUMERICS)) $(if $(SLOW),,-m "not slow or guarantee")
 
 .PHONY: demo test test-numerics test-jax test-tracing test-lowest test-setup check check-install docs bench gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
 
-# SLOW=1 adds the tests that are marked slow, and those against outside systems. NO_NUMERICS=1 leaves out the next.
+# SLOW=1 adds the tests that are marked slow, and those against outside systems.
 test: $(VENV)/test.installed
-	$(PYTEST) $(UNLESS_SLOW) $(if $(SLOW),,--ignore integrations) $(if $(NO_NUMERICS),$(addprefix --ignore ,$(NUMERICS))) $(PYTEST_ARGS)
+	$(PYTEST) $(UNLESS_SLOW) $(if $(SLOW)$(IN_CI),,--ignore integrations) $(if $(IN_CI),$(CI_ARGS)) $(PYTEST_ARGS)
 
 # conftest.py trades XLA's optimisation for quick compiling, unless XLA_FLAGS is set. Optimised code can round
 # differently, so this runs the code that users get.
 test-numerics: $(VENV)/test.installed
-	XLA_FLAGS= $(PYTEST) $(NUMERICS) $(PYTEST_ARGS)
+	XLA_FLAGS= $(PYTEST) $(NUMERICS) $(UNLESS_SLOW) $(PYTEST_ARGS)
 
-# The tests that are worth repeating with another version of JAX.
+# The tests that are worth repeating with another version of JAX. SLOW=1 makes that all that use JAX.
 test-jax: $(VENV)/test.installed
-	$(PYTEST) $(IGNORE_WITHOUT_JAX) -m "not slow or slow(every_jax=True)" $(PYTEST_ARGS)
+	$(PYTEST) $(if $(SLOW),$(IGNORE_WITHOUT_JAX) -m "not slow or slow(every_jax=True)",$(JAX_CORE) $(UNLESS_SLOW)) $(PYTEST_ARGS)
 
 # For trying one of JAX's flags: make test-tracing JAX_FLAGS="JAX_ENABLE_CHECKS=1"
 test-tracing: $(VENV)/test.installed

@@ -18,6 +18,10 @@ def test_the_language_model_resumes_and_forks_and_the_fork_is_diagnosed(monkeypa
         language_model.main(f"--devices 2 {flags}".split())
 
     monkeypatch.setattr(language_model, "LAYERS", 1)  # Most of the time goes into compiling.
+    real, bad = language_model.examples_at, language_model.offsets_of(45)
+    monkeypatch.setattr(
+        language_model, "examples_at", lambda at: real(at) % (16 if np.array_equal(at, bad) else 128)
+    )
     train("--steps 70")
     train("--steps 120")
     base, stored = read_run("runs/base"), files("runs/base")
@@ -25,6 +29,7 @@ def test_the_language_model_resumes_and_forks_and_the_fork_is_diagnosed(monkeypa
     assert (steps.tolist(), tokens.tolist()) == (list(range(10, 121, 10)), (512 * steps).tolist())
     assert base.series("eval/loss")[1][-1] < 3.3
     assert not diagnose(base).findings
+    assert [each.context[45] for each in base.incidents if each.step == 45] == [{"offsets": bad.tolist()}]
 
     train("--name fast --steps 150 --fork-from base --at 100 --rate 0.3")
     fork = read_run("runs/fast")
@@ -33,8 +38,6 @@ def test_the_language_model_resumes_and_forks_and_the_fork_is_diagnosed(monkeypa
     assert fork.series("loss")[1][:10].tolist() == base.series("loss")[1][:10].tolist()
     assert fork.series("tokens")[1][-1] == 150 * 512
     assert diagnose(fork).findings[0].cause == "learning_rate_high"
-    incident = fork.incidents[-1]
-    assert incident.context[incident.step] == {"offsets": language_model.offsets_of(incident.step).tolist()}
 
 
 def test_the_agents_learn_to_balance_and_only_finished_episodes_count():

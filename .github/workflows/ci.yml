@@ -14,7 +14,7 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
         with:
@@ -27,6 +27,8 @@ jobs:
             3.11
       # It tests the report in the runner's Chrome, or installs Chromium, and fails without a browser.
       - run: bash .ci/run
+        env:
+          SLOW: ${{ github.event_name == 'schedule' && '1' || '' }}
 
   lowest-versions:
     if: github.event_name == 'schedule'

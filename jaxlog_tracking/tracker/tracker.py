@@ -49,6 +49,9 @@ P = ParamSpec("P")
 Result = TypeVar("Result")
 Carry = TypeVar("Carry")
 
+# The released default of `spikes`. It stands for these keys under all their usual names, also where a program passes it.
+_USUAL_SPIKES = ("*loss", "*grads/global_norm")
+
 
 @jax.tree_util.register_pytree_node_class
 class JaxLogTracker:
@@ -127,7 +130,7 @@ class JaxLogTracker:
         tags: Iterable[str] | None = None,
         notes: str | None = None,
         on_nonfinite: Literal["warn", "raise", "ignore"] = "warn",
-        spikes: str | Iterable[str] | None = None,
+        spikes: str | Iterable[str] | None = _USUAL_SPIKES,
         on_incident: Callable[[Incident], object] | None = None,
         replicas: int | Sequence[int] | None = None,
         close_timeout: float = 60,
@@ -156,7 +159,9 @@ class JaxLogTracker:
             total_steps=total_steps,
             step_key=step_key,
             on_nonfinite=on_nonfinite,
-            spikes=None if spikes is None else as_globs(spikes, "spikes"),
+            spikes=None
+            if spikes is None or (isinstance(spikes, tuple) and spikes == _USUAL_SPIKES)
+            else as_globs(spikes, "spikes"),
             on_incident=on_incident,
             close_timeout=close_timeout,
             flush_on_sigterm=flush_on_sigterm,

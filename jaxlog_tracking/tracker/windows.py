@@ -107,12 +107,6 @@ class Windows:
             end = end._replace(
                 steps=end.steps + last.end.steps, readings=(last.end.readings[0], end.readings[1])
             )
-        elif last is not None and last.row_steps == row_steps:
-            self._once(
-                f"Two windows ended on the label {row_steps[0]}, so the later row replaces the earlier. Pass a "
-                "step= or step_key that grows, or log that number as a key.",
-                topic=Windows,
-            )
         draft.steps, draft.is_mid_step = end.steps, end.is_mid_step
         if any(end.readings):
             draft.timings = timings_of_window(*end.readings, end.steps, self.options.monitor)
