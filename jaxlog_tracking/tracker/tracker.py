@@ -49,7 +49,7 @@ P = ParamSpec("P")
 Result = TypeVar("Result")
 Carry = TypeVar("Carry")
 
-# The released default of `spikes`. It stands for these keys under all their usual names, also where a program passes it.
+# The default of `spikes`. It stands for these keys under all their usual names, also where a program passes it.
 _USUAL_SPIKES = ("*loss", "*grads/global_norm")
 
 
