@@ -25,9 +25,9 @@ CI_ARGS := $(addprefix --ignore ,$(NUMERICS)) $(if $(SLOW),,-m "not slow or guar
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
 
-# SLOW=1 adds the tests that are marked slow, and those against outside systems.
+# SLOW=1 adds the tests that are marked slow, those against outside systems, and those of test-numerics.
 test: $(VENV)/test.installed
-	$(PYTEST) $(UNLESS_SLOW) $(if $(SLOW)$(IN_CI),,--ignore integrations) $(if $(IN_CI),$(CI_ARGS)) $(PYTEST_ARGS)
+	$(PYTEST) $(UNLESS_SLOW) $(if $(SLOW)$(IN_CI),,$(addprefix --ignore ,integrations $(NUMERICS))) $(if $(IN_CI),$(CI_ARGS)) $(PYTEST_ARGS)
 
 # conftest.py trades XLA's optimisation for quick compiling, unless XLA_FLAGS is set. Optimised code can round
 # differently, so this runs the code that users get.
