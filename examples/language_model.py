@@ -53,9 +53,8 @@ def make_steps(tx):
     """The training step and the evaluation step, not yet compiled."""
 
     def loss(params, tokens):
-        losses = record(
-            "loss", token_losses(probe(Model()), params, tokens)
-        )  # the mean over all tokens of a window
+        # A row has the mean over all tokens of its window.
+        losses = record("loss", token_losses(probe(Model()), params, tokens))
         # The host keeps the total, exactly and across resumes. An int32 in the state would wrap at 2.1 billion.
         record("tokens", losses.size, "total")
         return losses.mean()
@@ -88,7 +87,9 @@ def main(argv=None):
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rate", type=float, default=3e-3)
     parser.add_argument("--fork-from", help="the name of a run to branch from")
-    parser.add_argument("--at", type=int, help="the step of its checkpoint (default: its latest)")
+    parser.add_argument(
+        "--at", type=int, help="the step of its checkpoint, a multiple of 50 (default: its latest)"
+    )
     parser.add_argument("--devices", type=int, default=BATCH, help="the most that share a batch")
     args = parser.parse_args(argv)
 

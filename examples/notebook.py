@@ -47,7 +47,7 @@ for _ in range(100):
     tracker.log({"loss": loss})
 tracker.flush()
 
-# %% The live page, which follows the cells above when you run them again.
+# %% The live page, which follows these runs as they train. After a new rate, run this cell again to add its run.
 runs = read_runs("runs/notebook")
 runs.show()
 
