@@ -60,6 +60,9 @@ def check_backend(
 ) -> None:
     """Put a backend through what a tracker may ask of it, and raise `AssertionError` where it fails.
 
+    From another thread, it drives an empty run, a new run and a resumed run that fails, with NaN, odd keys, media,
+    and repeated and late steps. The runs are real, in the project `check-backend`.
+
     Args:
         backend: A function or class that makes the backend, its name, or an unstarted one to copy.
         read: Returns what the backend has stored for a run, as `{key: {step: value}}`. With it, the check

@@ -1,4 +1,9 @@
-"""Summarising a group of runs at each step: the centre of their values, such as the mean, and a band around it."""
+"""Summarising a group of runs at each step: the centre of their values, such as the mean, and a band around it.
+
+The bands by formula are those of SciPy. For a mean, `sem` is `stats.sem` and `ci` is Student's t. For an interquartile
+mean they are `mstats.trimmed_stde` and `mstats.trimmed_mean_ci`. A median has no `sem`, and its `ci` is the interval of
+`stats.quantile_test`. The bootstrap takes the percentiles of 4,000 seeded resamples of the runs.
+"""
 
 import functools
 from collections.abc import Sequence

@@ -1,8 +1,9 @@
 """The one rule by which tables and curves tell the sound runs of a group from those that diverged or have not ended.
 
-A run has *diverged* in a key whose values end in NaN or infinity, or have blown up. If that key is a loss, the run has
-diverged in every key, since whatever it logged earlier is stale. A run is *unfinished* while it is running, and if it
-was killed or failed.
+A run has *diverged* in a key whose values end in NaN or infinity, or have blown up: they end at over a million times
+the greatest of 1, the run's own start and the group's median peak. If that key is a loss, or the run failed on a NaN,
+the run has diverged in every key, since whatever it logged earlier is stale. A run is *unfinished* while it is
+running, and if it was killed or failed.
 
 The rule works on summaries. It reads a run's rows only if its last value looks as if it had blown up.
 """

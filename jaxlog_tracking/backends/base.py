@@ -78,7 +78,8 @@ class Backend(abc.ABC):
 
     Attributes:
         accepted_media: The media types that `write` can take. A value of another type comes as its
-            `fallback_media()`, or is skipped with a warning.
+            `fallback_media()`, or is skipped with a warning. The default, `Histogram`, `Image` and `Text`, also
+            holds for a subclass of a built-in backend that has its own `write`.
         fills_gaps_at_start: Whether `start` itself sends the rows that an earlier process left undelivered.
             If not, a fork's inherited rows come through `write`, before the first new one.
         rewinds_at_start: Whether `start` forgets the rows after `resume_step`. Then `jaxlog sync` starts the

@@ -43,6 +43,9 @@ _terminal_in_use = threading.Lock()
 class ConsoleBackend(Backend):
     """Shows progress, the step rate and the latest values, on standard error or in a notebook's cell.
 
+    The panel has up to 20 keys, and of replicas it shows the first. A trend covers 24 rows, with `!` for NaN or
+    infinity.
+
     Args:
         keys: Globs of the keys to show, in this order. By default, as many as fit, nearest the root first.
         interval: Without a terminal or a notebook, the least number of seconds between two lines.

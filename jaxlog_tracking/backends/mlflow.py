@@ -40,7 +40,14 @@ _DESTINATION_VARIABLES = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID")
 class MLflowBackend(Backend):
     """Mirrors a run to MLflow: numbers as metrics, the config as params, and the rest as artifacts.
 
-    A run that is active in MLflow is adopted, and left open.
+    A run that is active in MLflow is adopted, and left open. Replicas get a run each, with a shared tag `group`.
+
+    Metrics are sent within two seconds, and SQL stores keep infinity as the greatest float. A param is cut to
+    6,000 characters. It cannot change, so a new value becomes the tag `config.KEY`. The tracker's tags become tags
+    with an empty value, and its notes the description.
+
+    Media go to `images/KEY/STEP.png`, and likewise under `text`, `histograms`, `videos`, `audio` and `tables`.
+    MLflow's pages list only the latest 80 or so tables.
 
     Args:
         tracking_uri: By default, MLflow's own: `mlflow.set_tracking_uri` or `MLFLOW_TRACKING_URI`.

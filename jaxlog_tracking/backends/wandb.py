@@ -37,7 +37,21 @@ class WandbBackend(Backend):
 
     An active `wandb.run`, such as a sweep's, is used and left open. Otherwise the backend makes a run of
     its own, and leaves `wandb.run` alone. Replicas get a run each, and the active run or the sweep's gets
-    their mean.
+    their mean, over the replicas that have each key. The mean is sent only while the tracker runs. Once you
+    have finished a run of your own, `jaxlog sync` sends any rows that the server lacks.
+
+    `WANDB_RUN_ID` names the first run that claims it, and replicas add `-0` and so on. Later runs get a random
+    id, whereas the option `id` always continues that run. With `WANDB_RESUME` too, and a `start_step` above 0,
+    a new folder continues that W&B run. `WANDB_NAME` names a new run that has no `name`, and `WANDB_RUN_GROUP`
+    replaces the replicas' group.
+
+    The keys `_step`, `_runtime`, `_timestamp` and `_wandb` get a trailing `_`. Characters that W&B cannot put
+    in the name of a file or an axis are percent-encoded. A media key is shortened to 160 bytes, a table's to
+    fit an artifact's name, and a tag to 64. A histogram's bins are joined until there are at most 512. If wandb
+    cannot take a table, as while its server is down, it gets the table as text, with a warning.
+
+    Incidents are summary values under `incidents/`. A live run also sends an alert, at most one of each kind in
+    ten minutes.
 
     Args:
         options: Arguments for `wandb.init`, such as `entity`, `tags` or `mode`.

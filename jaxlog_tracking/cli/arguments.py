@@ -44,7 +44,7 @@ def _make_parser() -> argparse.ArgumentParser:
         own = subparsers.add_parser(
             command.name,
             help=command.summary,
-            description=command.summary,
+            description=f"{command.summary}\n\n{command.details}".rstrip(),
             epilog="\n  ".join(["examples:", *command.examples]),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )

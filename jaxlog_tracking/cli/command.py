@@ -23,6 +23,7 @@ class Command:
         examples: Whole command lines. The first also stands in the help of `jaxlog` itself.
         add_arguments: Declares the command's arguments.
         run: Does the work, and returns the exit code.
+        details: What the command's own help says below the summary, with its line breaks kept.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Command:
     examples: list[str]
     add_arguments: Callable[[ArgumentParser], None]
     run: Callable[[Namespace], int]
+    details: str = ""
 
 
 @contextlib.contextmanager

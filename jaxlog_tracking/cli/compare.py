@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxlog_tracking.analysis.compare import ATOL, RTOL, compare
 from jaxlog_tracking.cli.command import Command
-from jaxlog_tracking.cli.flags import RUN_HELP, add_globs
+from jaxlog_tracking.cli.flags import JSON_NUMBERS_HELP, RUN_HELP, add_globs
 from jaxlog_tracking.runs.reader import StoredRun, has_fixed_steps, load_replicas, run_paths
 from jaxlog_tracking.views.compare import comparison_json, comparison_text
 
@@ -45,4 +45,12 @@ COMMAND = Command(
     ],
     add_arguments=_add_arguments,
     run=_run,
+    details=(
+        "Gaps that start below 1e-5 in all keys are called rounding, and one of 2% in the loss within a\n"
+        "step is called more than rounding. Anything else gets no verdict.\n"
+        "\n"
+        "The JSON has match, first (with step and key, or null), window, windows_differ, key_is_guess,\n"
+        "replica, first_unequal, setup, growth, replicas and differences.\n"
+        f"{JSON_NUMBERS_HELP}"
+    ),
 )

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from jaxlog_tracking.cli.command import Command
-from jaxlog_tracking.cli.flags import RUN_HELP
+from jaxlog_tracking.cli.flags import JSON_NUMBERS_HELP, RUN_HELP
 from jaxlog_tracking.health.diagnosis import diagnose
 from jaxlog_tracking.plain_text import printable
 from jaxlog_tracking.runs.reader import load_replicas
@@ -41,4 +41,12 @@ COMMAND = Command(
     ],
     add_arguments=_add_arguments,
     run=_run,
+    details=(
+        "The JSON has the run's name, replica, status and last_step, and:\n"
+        "  findings, remarks  lists of cause, kind (the sign), first_step, step, layer, key, text, and\n"
+        "                     evidence with the numbers and the consequences\n"
+        "  formats            for each log histogram and number format, underflow and overflow\n"
+        "  could_log          what would let more causes be told\n"
+        f"{JSON_NUMBERS_HELP}"
+    ),
 )

@@ -7,6 +7,7 @@ from jaxlog_tracking.analysis.reading import Reading
 from jaxlog_tracking.analysis.wording import options_as_flags
 from jaxlog_tracking.runs.summary import STATS
 
+JSON_NUMBERS_HELP = 'NaN and the infinities are the strings "NaN", "Infinity" and "-Infinity".'
 RUN_HELP = (
     "a run folder, a folder of replicas or TensorBoard events, or a CSV or JSON Lines file; also as a URL"
 )

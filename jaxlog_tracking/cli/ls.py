@@ -14,7 +14,7 @@ from jaxlog_tracking.analysis.outlines import Outline, keys_of, read_outlines
 from jaxlog_tracking.analysis.reading import Reading
 from jaxlog_tracking.analysis.wording import options_as_flags
 from jaxlog_tracking.cli.command import Command
-from jaxlog_tracking.cli.flags import add_reading, add_runs, estimator_of, reading_of
+from jaxlog_tracking.cli.flags import JSON_NUMBERS_HELP, add_reading, add_runs, estimator_of, reading_of
 from jaxlog_tracking.plain_text import printable
 from jaxlog_tracking.views.listing import listing_json, listing_text
 
@@ -80,4 +80,10 @@ COMMAND = Command(
     ],
     add_arguments=_add_arguments,
     run=_run,
+    details=(
+        "The JSON is a list of name, status, step, config and keys, with any tags, parent and diverged\n"
+        "keys. With --group-by, it is a list of name, runs, config, and keys with each one's mean, std,\n"
+        "count, and any diverged and unfinished runs. Another centre or band adds center, low and high.\n"
+        f"{JSON_NUMBERS_HELP}"
+    ),
 )

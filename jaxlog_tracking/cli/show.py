@@ -13,7 +13,7 @@ from jaxlog_tracking.analysis.curves import curves_of
 from jaxlog_tracking.analysis.groups import status_of
 from jaxlog_tracking.analysis.outlines import read_outlines
 from jaxlog_tracking.cli.command import Command
-from jaxlog_tracking.cli.flags import RUN_HELP, add_globs
+from jaxlog_tracking.cli.flags import JSON_NUMBERS_HELP, RUN_HELP, add_globs
 from jaxlog_tracking.cli.ls import print_listing
 from jaxlog_tracking.errors import RunNotFoundError
 from jaxlog_tracking.runs import sources
@@ -104,4 +104,10 @@ COMMAND = Command(
     ],
     add_arguments=_add_arguments,
     run=_run,
+    details=(
+        "The JSON has name, status, step, replicas, config, incidents, and keys with each one's last,\n"
+        "min, max, min_step, max_step, step, count and nonfinite. per_replica has the same for each\n"
+        "replica, with replica and diverged.\n"
+        f"{JSON_NUMBERS_HELP}"
+    ),
 )

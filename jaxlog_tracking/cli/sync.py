@@ -68,4 +68,8 @@ COMMAND = Command(
     ],
     add_arguments=_add_arguments,
     run=_run,
+    details=(
+        "After an error or a kill, run it again. The run must not be in use, and its folder must be\n"
+        "writable, to note what was sent. For a single file, those notes go into FILE.sync/.\n"
+    ),
 )

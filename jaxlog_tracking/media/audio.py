@@ -18,7 +18,7 @@ _WAVEFORM_HEIGHT, _WAVEFORM_WIDTH = 128, 512
 
 
 class Audio(Media):
-    """A sound, copied to the host when it is made.
+    """A sound of up to 2**26 values, copied to the host when it is made.
 
     Args:
         samples: A JAX or NumPy array of floats in -1..1, or of int16. The shape is `(time,)`, or

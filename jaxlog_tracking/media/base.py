@@ -18,9 +18,30 @@ _TYPES: dict[str, type["Media"]] = {}
 class Media(abc.ABC):
     """A kind of value that `tracker.write` stores beside the numbers. Defining a subclass is all it takes.
 
+    A backend that does not list the type in its `accepted_media` gets the value's `fallback_media()`. A process that
+    has not defined the class, such as `jaxlog sync`, skips its values with a warning.
+
     Attributes:
         media_type: The name under which `media.jsonl` lists values of this class.
         file_suffix: If a value has a file of its own: how that file's name ends, such as `".png"`.
+
+    Examples:
+        >>> from jaxlog_tracking import JaxLogTracker, Text, read_run
+        >>> class Molecule(Media):
+        ...     media_type = "molecule"
+        ...     def __init__(self, smiles):
+        ...         self.smiles = smiles
+        ...     def to_fields(self):
+        ...         return {"smiles": self.smiles}
+        ...     @classmethod
+        ...     def from_fields(cls, fields):
+        ...         return cls(fields["smiles"])
+        ...     def fallback_media(self):
+        ...         return Text(self.smiles)
+        >>> with JaxLogTracker("tensorboard", name="molecules") as tracker:
+        ...     tracker.write({"best": Molecule("CCO")})
+        >>> [molecule.smiles for _, molecule in read_run(tracker.dir).media("best")]
+        ['CCO']
     """
 
     media_type: ClassVar[str]

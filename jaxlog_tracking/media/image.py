@@ -19,9 +19,9 @@ class Image(Media):
     """A picture, copied to the host when it is made.
 
     Args:
-        data: A matplotlib figure, a Pillow image, or a JAX or NumPy array of uint8, or of floats in 0..1.
+        data: A matplotlib figure, a Pillow image, or a JAX or NumPy array of uint8, booleans or floats in 0..1.
             The shape is `(height, width)` or `(height, width, channels)`, with 1, 3 or 4 channels.
-            A batch of either, on the first axis, becomes a grid.
+            A batch of either, on the first axis, becomes a grid. A last axis of 1, 3 or 4 is always channels.
 
     Attributes:
         pixels: uint8, of shape `(height, width, channels)`.

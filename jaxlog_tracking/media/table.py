@@ -23,7 +23,8 @@ class Table(Media):
     """Named columns of text, numbers, booleans and `None`, copied when it is made. Text is shown as it is.
 
     Args:
-        columns: A dict of lists or one-dimensional arrays of one length, or a pandas DataFrame.
+        columns: A dict of lists or one-dimensional arrays of one length, or a pandas DataFrame, whose index
+            becomes a column unless it is unnamed integers. There may be 10,000 rows and a million cells.
 
     Attributes:
         columns: A list of Python values for each name.

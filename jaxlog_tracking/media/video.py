@@ -32,6 +32,9 @@ _ENCODER_OPTIONS = {"crf": "18", "preset": "veryfast", "x264-params": "cpu-indep
 class Video(Media):
     """A film, copied to the host when it is made and encoded in the background. It needs the extra `video`.
 
+    It is stored as H.264, so frames that are read back are close to the originals and not equal. It may have 100,000
+    frames of 4,096 pixels a side, and 2**30 values in all.
+
     Args:
         frames: A JAX or NumPy array of uint8, or of floats in 0..1, or a list of such frames or Pillow images.
             The shape is `(time, height, width)` or `(time, height, width, channels)`, with 1, 3 or 4 channels.

@@ -67,8 +67,8 @@ class Run:
         status: `"finished"`, `"failed"`, or `"running"`, which a killed run stays. `None` for a run from elsewhere.
         config: The run's config. For a run from elsewhere, its hparams or the columns that name it.
         keys: Every column but `step` and `wall_time`.
-        origin: The `command`, `git_commit`, `git_dirty`, `versions` and `devices` of the first start, and under
-            `resumes` those of each later one. It is empty if the run has no record of them.
+        origin: The `command`, `git_commit`, `git_dirty`, `versions`, `devices`, `processes` and `step` of the first
+            start, and under `resumes` those of each later one. It is empty if the run has no record of them.
         parent: For a fork, the `name` and `path` of the run that it came from, and the `step` at which it left it,
             as a count. `None` for any other run.
         tags: The tracker's `tags`, and those from `jaxlog edit`.

@@ -5,6 +5,11 @@ time. A chunk of plain numbers takes the fast path in `columns.py`, and any othe
 
 The decimal mark may be a point or a comma. The first number that can be read in only one way, such as `0,5` or
 `1,234.5`, settles the file's `_Notation`. If none does, `1,234` is refused rather than guessed.
+
+The text may be UTF-8, UTF-16, UTF-32 or Windows-1252, delimited by commas, semicolons, tabs or bars. Rows may come in
+any order, after a header in the first 100 lines, and `# comments` and repeated headers are skipped. A number may have
+thousands separators, or be written as `87.5%` or `(1.5)`. `nan`, `NA`, `#N/A`, `null` and the like are NaN, except that
+Keras's `NA` means not logged, as an empty cell does.
 """
 
 import csv
