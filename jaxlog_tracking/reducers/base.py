@@ -58,7 +58,7 @@ class Reducer:
 
     Define `name`, `measure` and `finish`. Instances are static under `jax.jit`, so they must be hashable and
     must not change; a frozen dataclass is the easy way. If `finish` raises, the key is left out of its row, with
-    a warning.
+    a warning. Such a reducer always runs on the device, and in a log from `collect`, `.data` is its fields.
 
     Attributes:
         name: Its part of the key, in a tuple of reducers.
@@ -113,7 +113,8 @@ class Reducer:
     def measure(self, x: jax.Array, weight: jax.Array) -> Mapping[str, ArrayLike]:
         """One array's fields, whose shapes must not depend on the array's. This is traced.
 
-        `x` and `weight` are float arrays of one shape, and `x` is 0 wherever the weight is.
+        `x` and `weight` are float arrays of one shape, and `x` is 0 wherever the weight is. So guard what cannot
+        take a 0, such as a logarithm.
         """
         raise NotImplementedError
 
