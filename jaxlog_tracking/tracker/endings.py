@@ -1,6 +1,8 @@
 """The ways in which a process ends without a call of `close`, and what a tracker does then.
 
 `Endings` closes the tracker when the interpreter exits and, with `flush_on_sigterm=True`, saves it on SIGTERM.
+Python does not tell an exit hook the exit status, so `_ExitStatus` works it out.
+
 `_SigtermHook` catches that signal without taking it from the handler that had it. `jax.distributed.initialize`
 installs such a handler in C, behind `reached_preemption_sync_point`. The `signal` module neither sees nor keeps a
 handler in C, so Python's C API is asked for it.
@@ -8,12 +10,17 @@ handler in C, so Python's C API is asked for it.
 
 import atexit
 import ctypes
+import dis
+import functools
+import multiprocessing.util
 import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
+from typing import NoReturn
 
 from jaxlog_tracking.errors import JaxLogRuntimeError
 from jaxlog_tracking.tracing.hooks import has_preemption_notice
@@ -38,7 +45,8 @@ class Endings:
         self, close: Callable[[bool], None], save: Callable[[bool], None] | None, is_busy: Callable[[], bool]
     ) -> None:
         self._close = close
-        self._earlier_error = getattr(sys, "last_value", None)
+        self._status = _ExitStatus()
+        self._in_child: multiprocessing.util.Finalize | None = None
         self._sigterm = None if save is None else _SigtermHook(save, is_busy)
 
     def watch_signals(self) -> None:
@@ -56,19 +64,81 @@ class Endings:
 
     def watch_exit(self) -> None:
         """This also keeps the tracker alive until then."""
+        self._status.watch()
         atexit.register(self.close_at_exit)
+        if multiprocessing.parent_process():  # A forked child runs no exit hooks before Python 3.13.
+            self._in_child = multiprocessing.util.Finalize(None, self.close_at_exit, exitpriority=100)
 
     def ignore_exit(self) -> None:
         atexit.unregister(self.close_at_exit)
+        if self._in_child is not None:
+            self._in_child.cancel()
 
     def close_at_exit(self) -> None:
-        # At a prompt or in a notebook, an error does not end the program.
-        self._close(getattr(sys, "last_value", None) is not self._earlier_error and not hasattr(sys, "ps1"))
+        self._close(self._status.is_failure())
 
     @property
     def was_told_to_end(self) -> bool:
         """Whether this process has had SIGTERM, or JAX knows that it or a peer is being preempted."""
         return (self._sigterm is not None and self._sigterm.has_fired) or has_preemption_notice()
+
+
+class _ExitStatus:
+    """Whether a program that is exiting has failed.
+
+    The status of `raise SystemExit(1)` cannot be seen, nor that of a `sys.exit` which was looked up before the first
+    tracker opened, as in `sys.exit(main())`. Those pass for a success.
+    """
+
+    # The outermost frame of the main thread, if its latest call of `sys.exit` had a status of failure.
+    _exiting: FrameType | None = None
+
+    def __init__(self) -> None:
+        self._earlier_error = getattr(sys, "last_value", None)
+        self._bootstrap: FrameType | None = None  # the frame that runs a child of `multiprocessing`
+
+    def watch(self) -> None:
+        self._wrap_exit()
+        if multiprocessing.parent_process():
+            starts = [
+                frame
+                for frame in _frames_of_main_thread()
+                if frame.f_code.co_qualname == "BaseProcess._bootstrap"
+            ]
+            self._bootstrap = starts[0] if starts else None
+
+    @staticmethod
+    @functools.cache
+    def _wrap_exit() -> None:
+        plain = sys.exit
+
+        @functools.wraps(plain)
+        def exit(status: str | int | None = None, /) -> NoReturn:
+            if _is_main_thread():
+                _ExitStatus._exiting = None if status in (None, 0) else _frames_of_main_thread()[-1]
+            plain(status)
+
+        sys.exit = exit
+
+    def is_failure(self) -> bool:
+        if self._bootstrap is not None:
+            # Before Python 3.13, a child's hooks run while its exception is still on its way.
+            error = sys.exception()
+            status = error.code if isinstance(error, SystemExit) else error
+            return (status or self._bootstrap.f_locals.get("exitcode")) not in (None, 0)
+        if hasattr(sys, "ps1"):  # At a prompt or in a notebook, an error does not end the program.
+            return False
+        # A program that has caught the `SystemExit` goes on to its last instruction.
+        frame = _ExitStatus._exiting
+        if frame and not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_"):
+            return True
+        return getattr(sys, "last_value", None) is not self._earlier_error
+
+
+def _frames_of_main_thread() -> list[FrameType]:
+    """From the innermost to the outermost."""
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    return [frame for frame, _ in traceback.walk_stack(innermost)]
 
 
 class _SigtermHook:
