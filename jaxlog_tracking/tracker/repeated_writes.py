@@ -8,12 +8,13 @@ which `tapes_of` finds the runs of that step. To JAX the callback is a pure func
 Where the kept runs do not add up to what the step has counted, as in `shard_map`, they make one row, with a warning.
 """
 
+import functools
 import itertools
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,6 +27,13 @@ from jaxlog_tracking.rows import COUNT_KEY
 
 _MOST_REMEMBERED_ROWS = 10_000
 _MOST_UNCLAIMED_RUNS = 100_000
+
+Source: TypeAlias = Literal["window", "write", "compiled write"]  # what has made a row
+_CLASHES: dict[Source, tuple[Source, ...]] = {
+    "window": ("write", "compiled write"),
+    "write": ("window",),
+    "compiled write": ("window", "compiled write"),
+}
 
 
 class Run(NamedTuple):
@@ -140,24 +148,46 @@ def _kept_runs(write: CompiledWrite, kept: KeptRuns, replicas: Replicas) -> list
 
 
 class Replacements:
-    """Warns when a compiled write replaces a value from an earlier one. In a loop, that is seldom meant.
+    """Warns when a write and a window replace each other's value, and when a compiled write replaces another's.
 
-    To bound its memory, it remembers the first rows and the latest one. A loop that starts again meets the first.
+    A write from Python may correct an earlier one, but in a compiled loop that is seldom meant. To bound its memory,
+    this remembers the first rows and the latest one. A loop that starts again meets the first.
+
+    Args:
+        derived: The keys of `derive`, which may be in rows of any kind.
     """
 
-    def __init__(self, once: Once) -> None:
-        self._once = once
-        self._keys: dict[int, dict[int, set[str]]] = defaultdict(dict)  # by replica and step
+    def __init__(self, once: Once, replicas: Replicas, derived: Iterable[str]) -> None:
+        self._once, self._ignored = once, {COUNT_KEY, *derived}
+        self._most_rows = max(_MOST_REMEMBERED_ROWS // replicas.size, 100)
+        # By source and replica, and then by step. Rows with the same keys share one set.
+        self._keys: dict[tuple[Source, int], dict[int, frozenset[str]]] = defaultdict(dict)
+        self._shared = functools.lru_cache(lambda keys: keys)
 
-    def see(self, replica: int, step: int, values: Mapping[str, object]) -> None:
-        """Take note of one replica's row."""
-        rows, keys = self._keys[replica], values.keys() - {COUNT_KEY}
-        if step not in rows and len(rows) >= _MOST_REMEMBERED_ROWS:
-            rows.popitem()
-        if repeated := sorted(keys & rows.setdefault(step, set())):
-            self._once(
-                f"Compiled code wrote {listed(repeated)} more than once at step {step}, and only the last value "
-                "is kept. Give each write its own step=, such as the loop's counter.",
-                topic=(Replacements, *repeated),
-            )
-        rows[step] |= keys
+    def see(
+        self,
+        source: Source,
+        steps: Sequence[int],
+        values: Sequence[Mapping[str, object]],
+        but: Iterable[str] = (),
+    ) -> None:
+        """Take note of a row, `but` for some keys. `values` has an item for each replica, and `steps` that or one."""
+        for replica, own in enumerate(values):
+            step, rows = steps[replica % len(steps)], self._keys[source, replica]
+            keys = frozenset(own).difference(self._ignored, but)
+            for other in _CLASHES[source]:
+                if repeated := keys.intersection(self._keys[other, replica].get(step, ())):
+                    self._warn(sorted(repeated), step, source == other)
+            if step not in rows and len(rows) >= self._most_rows:
+                rows.popitem()
+            rows[step] = self._shared(keys.union(rows.get(step, ())))
+
+    def _warn(self, keys: Sequence[str], step: int, both_are_compiled: bool) -> None:
+        self._once(
+            f"Compiled code wrote {listed(keys)} more than once at step {step}, and only the last value is kept. "
+            "Give each write its own step=, such as the loop's counter."
+            if both_are_compiled
+            else f"At step {step}, both a window and tracker.write have {listed(keys)}, and only the later value "
+            "is kept. Write under another key.",
+            topic=(Replacements, both_are_compiled, *keys),
+        )

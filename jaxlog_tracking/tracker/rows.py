@@ -240,9 +240,10 @@ class Labels:
         self._unseen_step_key, self._once = step_key, once
         self._last_row: tuple[int, list[int] | None] = -1, None  # its count and its labels
         self._noted_count: int | None = None
+        self._last_window: tuple[int, list[int] | None] = 0, None  # its count and its labels
 
     def start_at(self, count: int, labels: list[int] | None) -> None:
-        self.current = labels
+        self.current, self._last_window = labels, (count, labels)
         if count or labels:  # The run is resumed, and has rows at this count.
             self._last_row = count, labels
 
@@ -256,6 +257,19 @@ class Labels:
                 topic=Labels,
             )
         self.current, self._unseen_step_key = labels, None
+
+    def end_window(self, count: int, joins_the_last: bool) -> None:
+        """Warn if training has gone on since the last window, and a label has not."""
+        (earlier_count, earlier), self._last_window = self._last_window, (count, self.current)
+        if earlier and self.current and count > earlier_count and not joins_the_last:
+            for before, label in zip(earlier, self.current, strict=False):
+                if label <= before:
+                    self._once(
+                        f"A window ended on the label {before}, and the next on {label}. Rows stand at their labels, "
+                        "and a later one replaces an earlier. Use a step= or step_key that grows in each window, "
+                        "and log a number such as the epoch as a value.",
+                        topic=Labels,
+                    )
 
     def go_without(self) -> None:
         """No step of a window had a label, so rows show the count again."""

@@ -21,7 +21,7 @@ from jaxlog_tracking.tracker.incidents import IncidentFinder
 from jaxlog_tracking.tracker.keys import Values
 from jaxlog_tracking.tracker.monitor import Reading, timings_of_phase, timings_of_window
 from jaxlog_tracking.tracker.options import Options
-from jaxlog_tracking.tracker.repeated_writes import Replacements, tapes_of
+from jaxlog_tracking.tracker.repeated_writes import Replacements, Source, tapes_of
 from jaxlog_tracking.tracker.rows import Draft, RowMaker, RowRequest
 from jaxlog_tracking.tracker.worker import is_ready
 
@@ -67,7 +67,7 @@ class Windows:
         self.options, self.row_maker, self.clock = options, row_maker, Clock()
         self._tracker_number, self._incidents = tracker_number, incidents
         self._notify, self._once = notify, Once(notify)
-        self.replacements = Replacements(self._once)
+        self.replacements = Replacements(self._once, options.replicas, options.derive)
         self._totals = Totals(options.replicas)
         self._began = self.clock.training_time(0)
         self._ended: _Ended | None = None
@@ -100,8 +100,10 @@ class Windows:
             totals=totals, request=request, selection=self.options.selection, seconds=seconds, ended=ended
         )
         row_steps, last = labels.current or [count], self._ended
-        # A flush in mid-step can give two windows the same step. The later row replaces the earlier, so it covers both.
-        if last is not None and last.row_steps == row_steps and (last.end.is_mid_step or end.is_mid_step):
+        # A flush or a close can give two windows the same step. The later row replaces the earlier, so it covers both.
+        joins = last is not None and last.row_steps == row_steps and self._is_cut(last, count, end)
+        labels.end_window(count, joins)
+        if last is not None and joins:
             totals.include(last.draft.totals)
             draft.seconds, draft.counted = seconds + last.draft.seconds, last.draft.counted
             end = end._replace(
@@ -111,7 +113,17 @@ class Windows:
         if any(end.readings):
             draft.timings = timings_of_window(*end.readings, end.steps, self.options.monitor)
         self._ended = _Ended(draft, end, row_steps)
-        self.row_maker.make(draft)
+        # A running total includes the writes' amounts, so nothing is lost where it replaces one.
+        self.replacements.see("window", row_steps, self.row_maker.make(draft), totals.cumulative_keys())
+
+    def _is_cut(self, last: _Ended, count: int, end: WindowEnd) -> bool:
+        """Whether this window or the last has ended early. One that a Ctrl-C has ended twice has not."""
+        before, every = last.draft.request.steps_so_far, self.options.every
+        return (
+            last.end.is_mid_step
+            or end.is_mid_step
+            or (before < count and bool(before % every or count % every))
+        )
 
     def seconds_open(self, count: int) -> float:
         """For how long training has gone on in the open window."""
@@ -155,6 +167,8 @@ class SingleRow:
         only: The replicas that get a row, if not all do.
     """
 
+    source: Source | None = "write"
+
     def __init__(
         self,
         windows: Windows,
@@ -173,7 +187,12 @@ class SingleRow:
     def end(self, tapes: Sequence[Tape], request: RowRequest) -> Values:
         """Fold the last tapes and make the row. Returns its values."""
         self.fold(tapes, request)
-        return self._windows.row_maker.make(self._draft(request))
+        row_maker, draft = self._windows.row_maker, self._draft(request)
+        values = row_maker.make(draft)
+        if self.source is not None:
+            steps = draft.own_labels or row_maker.labels.current or [request.steps_so_far]
+            self._windows.replacements.see(self.source, steps, values)
+        return values
 
     def _draft(self, request: RowRequest) -> Draft:
         labels = self._totals.labels
@@ -194,13 +213,7 @@ class SingleRow:
 class CompiledRow(SingleRow):
     """The row of a write in compiled code."""
 
-    def end(self, tapes: Sequence[Tape], request: RowRequest) -> Values:
-        values, windows = super().end(tapes, request), self._windows
-        own = self._totals.labels
-        steps = own or windows.row_maker.labels.current or [request.steps_so_far]
-        for replica, row in enumerate(values):
-            windows.replacements.see(replica, steps[replica % len(steps)], row)
-        return values
+    source = "compiled write"
 
 
 class PhaseRow(SingleRow):
@@ -212,6 +225,7 @@ class PhaseRow(SingleRow):
         reading: That of the phase's own timers.
     """
 
+    source = None  # Its keys have a prefix, which `RowKeys.check_step` sees to.
     calls, has_label, _began = 0, False, 0.0
     reading: Reading = {}  # noqa: RUF012
 

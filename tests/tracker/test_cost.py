@@ -15,7 +15,7 @@ from tests.tracker.helpers import compilations, rows, run_script, slowly
 def test_nothing_waits_for_the_device():
     tracker = JaxLogTracker(every=2)
 
-    def every_kind_of_call(x):
+    def every_kind_of_call(x, step):
         for _ in range(2):
             tracker.log({"x": Log(x)}, step=step)
         tracker.write({"y": x})
@@ -23,12 +23,12 @@ def test_nothing_waits_for_the_device():
             tracker.log({"x": Log(x)})
         return tracker.step, tracker.latest
 
-    step = jnp.int32(7)
-    every_kind_of_call(slowly(jnp.float32(1), 1))
+    first, second = jnp.int32(7), jnp.int32(8)
+    every_kind_of_call(slowly(jnp.float32(1), 1), first)
     pending = slowly(jnp.float32(2), 200_000_000)
-    every_kind_of_call(pending)
+    every_kind_of_call(pending, second)
     assert not pending.is_ready()
-    assert rows(tracker) == {7: {"x": 2, "y": 2, "eval/x": 2, "time/count": 4}}
+    assert rows(tracker)[8] == {"x": 2, "y": 2, "eval/x": 2, "time/count": 4}
 
 
 def test_the_state_may_be_donated_straight_after():

@@ -140,6 +140,46 @@ def test_step_changes_only_the_number_shown(make):
     }
 
 
+def test_windows_that_a_flush_or_a_close_gives_one_label_share_their_row():
+    tracker = JaxLogTracker(every=4)
+    for count in range(1, 10):
+        tracker.log({"n": Log(count, ("sum", "total"))}, step=(count + 1) // 3 if count < 7 else 3)
+        if count == 2:
+            tracker.flush()
+    assert rows(tracker) == {
+        1: {"n/sum": 10, "n/total": 10, "time/count": 4},
+        3: {"n/sum": 35, "n/total": 45, "time/count": 9},
+    }
+
+
+@pytest.mark.parametrize("labels", [[5, 5], [5, 3]])
+@pytest.mark.parametrize("segments", [[[0, 1]], [[0], [1]]], ids=["one tracker", "resumed"])
+def test_a_label_that_does_not_grow_gets_a_warning(labels, segments):
+    def train():
+        for segment in segments:
+            with JaxLogTracker(dir="run", every=1, resume=True) as tracker:
+                for at in segment:
+                    tracker.log({"x": at}, step=labels[at])
+
+    with pytest.warns(JaxLogWarning, match=f"on the label 5, and the next on {labels[1]}"):
+        train()
+
+
+@pytest.mark.parametrize("written_after", [1, 2, 6])
+def test_a_write_and_a_window_that_replace_each_other_get_a_warning(written_after):
+    def train(key, step):
+        with JaxLogTracker(every=2, derive={"clock": lambda row: time.time()}) as tracker:
+            for count in range(1, 7):
+                tracker.log({"loss": 1.0})
+                if count == written_after:
+                    tracker.write({key: 2.0}, step=step)
+
+    train("loss", 0)
+    train("other", 2)
+    with pytest.warns(JaxLogWarning, match="At step 2, both a window and tracker.write have 'loss', and"):
+        train("loss", 2)
+
+
 def test_labels_are_exact_up_to_2_to_the_53():
     with JaxLogTracker(every=1) as tracker, jax.enable_x64(True):
         tracker.log({"x": 1}, step=2**53 - 3)
