@@ -112,7 +112,30 @@ def test_collect_warns_of_changes_that_it_loses_and_of_no_others():
     with pytest.warns(JaxLogWarning, match=r"\(BatchStat\)"):
         jax.eval_shape(collect(lambda norm: norm(X)), norm)
     jax.eval_shape(collect(lambda norm: (norm(X), norm)), norm)
-    jax.eval_shape(collect(nnx.jit(lambda norm: norm(X, use_running_average=True))), norm)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: nnx.jit(f),
+        lambda f: nnx.remat(f),
+        lambda f: nnx.grad(f),
+        lambda f: lambda norm: nnx.cond(X.sum() > 0, f, lambda _: 0.0, norm),
+        lambda f: lambda norm: nnx.fori_loop(0, 2, lambda _, norm: (f(norm), norm)[1], norm) and None,
+        lambda f: lambda norm: nnx.scan(lambda norm, _: (norm, f(norm)))(norm, X)[1],
+        lambda f: nnx.vmap(f, in_axes=None, axis_size=2),
+    ],
+)
+def test_collect_sees_through_the_transforms_of_nnx_what_has_changed(transform):
+    norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+    norm.rngs, norm.setting = nnx.Rngs(0), nnx.Variable(0.5)
+
+    def run(is_frozen):
+        jax.eval_shape(lambda: collect(transform(lambda norm: norm(X, is_frozen).sum()))(norm))
+
+    run(is_frozen=True)
+    with pytest.warns(JaxLogWarning, match=r"\(BatchStat\)"):
+        run(is_frozen=False)
 
 
 def test_a_module_and_its_state_have_the_same_keys():

@@ -10,6 +10,7 @@ function, and then evaluates the jaxpr once more, turning each marker into an ex
 - `rules` gets records out of nested jaxprs: calls, loops, branches and custom derivatives.
 - `iterations` shows a `tracker.write` each iteration of a loop.
 - `owners` gives each record its key, and `activations` does that for the records of `probe`.
+- `flow` tells the values that a function hands on from those that it computes.
 - `turns` puts the keys in the order in which they were computed.
 
 Beside these, `in_place` lets a traced step change Flax NNX objects, and `callback` has `debug_callback`. All that

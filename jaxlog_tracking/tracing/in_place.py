@@ -2,7 +2,7 @@
 
 JAX traces copies of the arguments, so a change in place would be lost. `run_tracking_changes` runs during tracing,
 and returns the `Changes` as further results of the compiled program. After each call, `Mutables.update` assigns
-them to the caller's objects. `collect` is a pure function and cannot do that, so `run_on_copies` warns instead.
+them to the caller's objects. `collect` is a pure function and cannot do that, so it warns instead.
 """
 
 import operator
@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxlog_tracking.errors import listed, warn
-from jaxlog_tracking.tree.boundary import Partition, partition
+from jaxlog_tracking.tracing.flow import NEW, Traced
+from jaxlog_tracking.tree.boundary import Partition, is_array, partition
 from jaxlog_tracking.tree.log import PyTree
 
 
@@ -120,24 +121,36 @@ def run_tracking_changes(
     return result, changes, changed
 
 
-def run_on_copies(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """While tracing: `fn`'s result, with a warning if it leaves out a change to one of its NNX arguments."""
+def run_on_copies(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, list[tuple[str, Any]]]:
+    """While tracing: `fn`'s result, and each array that it has assigned to an NNX argument and does not return.
+
+    With each comes the name of its variable's class.
+    """
     if not holds_nnx_objects((args, kwargs)):
-        return fn(*args, **kwargs)
+        return fn(*args, **kwargs), []
     variables = _variables((args, kwargs))
-    before = jax.tree.leaves(variables)
+    before = [jax.tree.leaves(each) for each in variables]
     result = fn(*args, **kwargs)
-    known = set(map(id, before + jax.tree.leaves(result)))
-    lost = [each for each in variables if not known.issuperset(map(id, jax.tree.leaves(each)))]
-    # `nnx.jit` and `nnx.remat` hand back a new array for every variable, so then only an optimiser is a sure sign.
-    is_unclear = any(isinstance(each, _nnx().Param | _nnx().RngKey) for each in lost)
-    if lost and (not is_unclear or any(isinstance(each, _nnx().OptState) for each in lost)):
-        kinds = listed((type(each).__name__ for each in lost), show=str)
+    known = set(map(id, jax.tree.leaves((before, result))))
+    return result, [
+        (type(each).__name__, new)
+        for each, old in zip(variables, before, strict=True)
+        for new in jax.tree.leaves(each)
+        # A transform of NNX makes a weakly typed array of a Python number, also if it leaves that unchanged.
+        if id(new) not in known and (all(map(is_array, old)) or not getattr(new, "weak_type", False))
+    ]
+
+
+def warn_of_lost_changes(assigned: Sequence[tuple[str, Any]], traced: Traced) -> None:
+    """Take what `run_on_copies` found. What a transform has only handed on is no change."""
+    if not assigned:
+        return
+    flow = traced.follow(traced.inputs)
+    if kinds := listed((kind for kind, leaf in assigned if flow.of(leaf) >= NEW), show=str):
         warn(
             f"The collected function changes NNX variables in place ({kinds}), but collect works on copies, so "
             "the changes are lost. Use tracker.jit, or return nnx.state(model) and pass that to nnx.update."
         )
-    return result
 
 
 def _structure_of(objects: PyTree) -> tuple[list[Any], Any]:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from jaxlog_tracking.errors import JaxLogRuntimeError, warn
+from jaxlog_tracking.tracing.flow import OnTraced, Traced
 from jaxlog_tracking.tracing.hooks import (
     AnyJaxpr,
     Params,
@@ -305,7 +306,7 @@ def with_partials(jaxpr: AnyJaxpr) -> Rewritten:
 
 @stable_scans()
 def run_collecting(
-    fn: Callable[..., Any], *args: Any, collector: Collector | None = None
+    fn: Callable[..., Any], *args: Any, collector: Collector | None = None, on_traced: OnTraced | None = None
 ) -> tuple[Any, list[Recorded]]:
     """`fn(*args)` and its records, whose owners' positions are indices into the leaves of `args`.
 
@@ -323,9 +324,12 @@ def run_collecting(
     with collecting(collector or Collector()):
         jaxpr = jax.make_jaxpr(of_arrays)(*arrays)
     outputs, records = evaluate(jaxpr, arrays)
+    outputs = list(map(_as_array, outputs))
+    if on_traced is not None:
+        on_traced(Traced(jaxpr, arrays, outputs))
     shape, parts = returned
     computed = iter(outputs)
-    result = shape.unflatten([_as_array(next(computed)) if part is None else part for part in parts])
+    result = shape.unflatten([next(computed) if part is None else part for part in parts])
     return result, [record.moved(inputs.__getitem__) for record in records]
 
 

@@ -30,12 +30,12 @@ from jaxlog_tracking.tree.keys import children, join
 from jaxlog_tracking.tree.libraries import child_name
 
 # Primitives whose result still stands for their first operand: it is cast, moved, vmapped, or has an update added.
-_CASTS = {"convert_element_type", "reduce_precision", "stop_gradient", "copy", "name", "jaxlog_record_grad"}
-_MOVES = {"broadcast_in_dim", "transpose", "pvary", "reshard", "sharding_constraint", "all_gather"}
-_SAME_ARRAY = _CASTS | _MOVES | {"add", "sub"}
+CASTS = {"convert_element_type", "reduce_precision", "stop_gradient", "copy", "name", "jaxlog_record_grad"}
+MOVES = {"broadcast_in_dim", "transpose", "pvary", "reshard", "sharding_constraint", "all_gather"}
+_SAME_ARRAY = CASTS | MOVES | {"add", "sub"}
 # Primitives whose n-th result stands for their n-th operand.
-_SAME_ARRAYS = {"device_put", "optimization_barrier", "nonbatchable", "nondifferentiable_backward"}
-_CALLS = {
+SAME_ARRAYS = {"device_put", "optimization_barrier", "nonbatchable", "nondifferentiable_backward"}
+CALLS = {
     "jit",
     "remat2",
     "remat3",
@@ -131,9 +131,9 @@ def _operands_behind(eqn: core.JaxprEqn, index: int) -> list[Origin | None]:
     name, params = kind_of(eqn), eqn.params
     if name in _SAME_ARRAY:
         return [Origin(0)]
-    if name in _SAME_ARRAYS:
+    if name in SAME_ARRAYS:
         return [Origin(index)]
-    if name in _CALLS:
+    if name in CALLS:
         return [_behind(called_jaxpr(params), index)]
     if name in ("select_n", "select_if_vmap"):
         return list(map(Origin, range(1, len(eqn.invars))))

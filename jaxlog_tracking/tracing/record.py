@@ -23,8 +23,9 @@ from jaxlog_tracking.order import likely_place
 from jaxlog_tracking.reducers.base import Partial, measure
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
 from jaxlog_tracking.tracing.activations import Finished, activation_values
+from jaxlog_tracking.tracing.flow import OnTraced, Traced
 from jaxlog_tracking.tracing.hooks import stable_scans
-from jaxlog_tracking.tracing.in_place import run_on_copies
+from jaxlog_tracking.tracing.in_place import run_on_copies, warn_of_lost_changes
 from jaxlog_tracking.tracing.interpreter import run_collecting
 from jaxlog_tracking.tracing.iterations import IterationSpec, OnIteration
 from jaxlog_tracking.tracing.owners import describe_owner, keyed_values, without_recomputations
@@ -186,7 +187,10 @@ def collect(fn: Callable[P, T]) -> Callable[P, tuple[T, dict[str, Log[Any]]]]:
     @functools.wraps(fn, updated=())
     @stable_scans()
     def collected(*args: P.args, **kwargs: P.kwargs) -> tuple[T, dict[str, Log[Any]]]:
-        result, records = _records_of(functools.partial(run_on_copies, fn), args, kwargs)
+        traced: list[Traced] = []
+        on_copies = functools.partial(run_on_copies, fn)
+        (result, assigned), records = _records_of(on_copies, args, kwargs, on_traced=traced.append)
+        warn_of_lost_changes(assigned, *traced)
         # A `tracker.write` inside `fn` belongs to the tracker's step, and not among the logs.
         for written in (record for record in records if record.spec.part_of):
             hand_on(written)
@@ -207,13 +211,14 @@ def collect_marked(
     wanted: Callable[[str], bool] = _any_key,
     wanted_in_write: Callable[[str], bool] = _any_key,
     collector: Collector | None = None,
+    on_traced: OnTraced | None = None,
 ) -> tuple[Any, list[Marked]]:
     """`fn`'s result, and a marked value for each key that it recorded, in the order in which they were computed.
 
     A key is left out, before its value is checked, unless it is `wanted`. For the values of a `tracker.write`,
     `wanted_in_write` decides.
     """
-    result, records = _records_of(fn, args, kwargs, collector)
+    result, records = _records_of(fn, args, kwargs, collector, on_traced)
     return result, _marked_values(records, args, kwargs, wanted, wanted_in_write)
 
 
@@ -223,11 +228,15 @@ def marked_of_writes(records: Iterable[Recorded]) -> list[Marked]:
 
 
 def _records_of(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], collector: Collector | None = None
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    collector: Collector | None = None,
+    on_traced: OnTraced | None = None,
 ) -> tuple[Any, list[Recorded]]:
     prepare_collecting()
     result, records = run_collecting(
-        lambda args, kwargs: fn(*args, **kwargs), args, kwargs, collector=collector
+        lambda args, kwargs: fn(*args, **kwargs), args, kwargs, collector=collector, on_traced=on_traced
     )
     return result, without_recomputations(records)
 

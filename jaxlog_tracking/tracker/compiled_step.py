@@ -44,12 +44,14 @@ from jaxlog_tracking.reducers import REDUCERS
 from jaxlog_tracking.reducers.base import Partial, collapse, measure
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
+from jaxlog_tracking.tracing.flow import Traced
 from jaxlog_tracking.tracing.hooks import stable_scans
 from jaxlog_tracking.tracing.primitives import Collector, Recorded, current_collector, is_collecting
 from jaxlog_tracking.tracing.record import collect_marked, marked_of_writes, record_logs
 from jaxlog_tracking.tracker.channel import Address, Channel, either_way, has_cpu_backend
-from jaxlog_tracking.tracker.lifecycle import Lifecycle
+from jaxlog_tracking.tracker.lifecycle import BY_NUMBER, Lifecycle
 from jaxlog_tracking.tracker.repeated_writes import KeptRuns, LabelledLayout
+from jaxlog_tracking.tracker.stale import StaleLogs
 from jaxlog_tracking.tree.log import Log, PyTree
 from jaxlog_tracking.tree.walk import flatten, survey
 
@@ -101,6 +103,7 @@ class TracedStep:
         self.label: Marked | None = None
         self._written: list[Marked] = []
         self._write_selection = replace(self.selection, prefix="")  # A write is no part of a phase.
+        self._stale: StaleLogs | None = None
         self.has_records = False
         self.found_any = False  # whether the step logs anything, even if the selection leaves it all out
 
@@ -108,9 +111,12 @@ class TracedStep:
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], replicas: Replicas
     ) -> Any:
         """Call `fn` under a collector, keep what it records, and return its result."""
+        traced: list[Traced] = []
         result, records = collect_marked(
-            fn, tuple(args), kwargs, self._wanted, self._wanted_in_write, Collector(replicas)
+            fn, tuple(args), kwargs, self._wanted, self._wanted_in_write, Collector(replicas), traced.append
         )
+        lifecycle = BY_NUMBER.get(_STEP.value.tracker_number)
+        self._stale = StaleLogs(lifecycle, traced[0], (*args, *kwargs.values()))
         self.has_records = bool(records)
         self.found_any |= self.has_records
         self._written = [marked for marked in records if marked.part_of]
@@ -142,6 +148,8 @@ class TracedStep:
             taken = {site.key for marked in self.values for site in marked.parts or (marked,)}
             sites = tuple(site for site in sites if site.key not in taken)
         check_site_count(sites)
+        if self._stale is not None:
+            self._stale.check(sites, leaves)
         self.values += marked_values(sites, leaves)
         self.found_any |= found.has_log
         self.label = self.label or label_at(find_label(found, self.step_key, self.selection), leaves)
