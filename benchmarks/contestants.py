@@ -12,6 +12,9 @@ import numpy as np
 from jax.experimental import io_callback
 
 from jaxlog_tracking import JaxLogTracker, Log, pack_logs, record
+from jaxlog_tracking.buffers.pack import stack_arrays
+from jaxlog_tracking.buffers.tape import TapeWriter
+from jaxlog_tracking.reducers.numerics import to_words
 
 WINDOW = 50
 _FOLDER = tempfile.TemporaryDirectory()
@@ -266,6 +269,68 @@ def bare_scan(work, every=WINDOW):
         jax.block_until_ready(compiled(windows))
 
     return run
+
+
+def _pushed(tape, values, computed):
+    """What a tracker's compiled code does with scalars."""
+    return TapeWriter(WINDOW).push(tape, to_words(stack_arrays(list(values), computed)))
+
+
+def _blank_tape(work):
+    return jnp.zeros(WINDOW * len(work.keys), np.uint32)
+
+
+def _carrying(work, array, update):
+    """A step that also takes an array, and returns `update(array, values)` for the next one."""
+
+    @jax.jit
+    def step(array, state):
+        state, values = work.step(state)
+        return update(array, values.values()), state
+
+    def run(windows):
+        own, state = array, work.init
+        for _ in range(windows * WINDOW):
+            own, state = step(own, state)
+        jax.block_until_ready((own, state))
+
+    return run
+
+
+def one_more_array(work):
+    """The floor for `tracker_jit`: one number enters the step and leaves it."""
+    return _carrying(work, jnp.int32(0), lambda count, _: count + 1)
+
+
+def push_in_step(work):
+    """The compiled code of `tracker_jit`, called directly."""
+    return _carrying(work, _blank_tape(work), lambda tape, values: _pushed(tape, values, True))
+
+
+def push_after_step(work, step):
+    """One flatten, and the compiled code of `tracker_log`, called directly."""
+    push, tape = jax.jit(lambda tape, *values: _pushed(tape, values, False)), _blank_tape(work)
+
+    def log(tree):
+        nonlocal tape
+        tape = push(tape, *jax.tree.leaves(tree)[-len(work.keys) :])
+
+    return _state_and_log_to(log, work, step)
+
+
+def _without_rows(work, steps_for):
+    """The steps of `steps_for(tracker)`, with a tracker whose background thread drops each window."""
+    tracker = new_tracker()
+    tracker._lifecycle.steps.windows.end = lambda tapes, request, end: None
+    return _tracked(work, tracker, steps_for(tracker))
+
+
+def jit_without_rows(work):
+    return _without_rows(work, lambda tracker: _steps_only(work, tracker.jit(recording(work))))
+
+
+def log_without_rows(work, step):
+    return _without_rows(work, lambda tracker: _state_and_log_to(tracker.log, work, step))
 
 
 def returning_step(work):

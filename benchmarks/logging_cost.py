@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import statistics
@@ -27,8 +28,10 @@ BUFFERS = ["buffer per key", "buffer per key, not donated"]
 RIVALS = ["float() on each", "list fetched per window", "jax.debug.callback", *BUFFERS, *LIBRARIES]
 
 KEYS = {"tiny": (10, 100, 1000), "transformer": (100,)}
+# What a way may add to its baseline, as a share of what its rival adds. `tracker.log` and a buffer per key both need
+# a step that returns the values, so that step is their baseline.
 SHARES_AT_100_KEYS = [
-    ("tracker.log", ["flatten and empty dispatch"], RETURNED, 1.3),
+    ("tracker.log", ["buffer per key"], RETURNED, 1 / 5),
     ("pack_logs and tracker.log", ["clu.metrics"], BASE, 1 / 10),
     ("tracker.jit", ["clu.metrics"], BASE, 1 / 40),
 ]
@@ -40,7 +43,7 @@ def race(title, makers, windows, rounds, steps_per_window=WINDOW):
     for name, make in makers.items():
         start = time.perf_counter()
         runs[name] = make()
-        if (found := runs[name](windows)) is not None:
+        if found := runs[name](windows):
             means.append(found)
         if (seconds := time.perf_counter() - start) > 10:
             print(f"({title}: {name} took {seconds:.0f} s to compile and warm up)", flush=True)
@@ -102,6 +105,33 @@ def loops(args, results):
                     print(verdict(what, share(times, ours, rivals, baseline), limit))
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))
+
+
+def profile(args, results):
+    """Where the time of `tracker.jit` and `tracker.log` goes. Each stage does what the one before does, and more."""
+    work = workloads.tiny(args.size(100))
+    everyone, step = contestants.everyone(work), contestants.returning_step(work)
+    stages = {
+        "tracker.jit": {
+            "JAX's floor": lambda: contestants.one_more_array(work),
+            "our compiled code": lambda: contestants.push_in_step(work),
+            "our Python in the call": lambda: contestants.jit_without_rows(work),
+        },
+        "tracker.log": {
+            "JAX's floor": everyone["flatten and empty dispatch"],
+            "our compiled code": lambda: contestants.push_after_step(work, step),
+            "our Python in the call": lambda: contestants.log_without_rows(work, step),
+        },
+    }
+    for ours, [rival], baseline, limit in (row for row in SHARES_AT_100_KEYS if row[0] in stages):
+        parts = {baseline: everyone[baseline], **stages[ours], "the worker": everyone[ours]}
+        makers = {**parts, rival: everyone[rival]}
+        times = race(f"{ours}, stage by stage", makers, args.size(10), 2 * args.rounds)
+        for earlier, name in itertools.pairwise(parts):
+            print(f"       {name} adds {added(times[name], times[earlier]):.1f} µs a step")
+        print(f"       the worker takes {WINDOW * added(times[name], times[earlier]):.0f} µs a window")
+        total, theirs = (added(times[name], times[baseline]) for name in ("the worker", rival))
+        print(f"       in all {total:.1f} µs, and the target allows {limit * theirs:.1f}")
 
 
 def arrays(args, results):
@@ -284,15 +314,15 @@ def first_calls(args, results):
             print(verdict(f"{name}, 10,000 scalars / 1,000 scalars", middle[name, 10_000, ()] / scalars, 15))
 
 
-SECTIONS = {
-    section.__name__: section
-    for section in (loops, arrays, large_arrays, mirrors, incidents, walk, scan, compiling, first_calls)
-}
+USUAL_SECTIONS = loops, arrays, large_arrays, mirrors, incidents, walk, scan, compiling, first_calls
+SECTIONS = {section.__name__: section for section in (*USUAL_SECTIONS, profile)}
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument(
+        "--sections", nargs="+", choices=SECTIONS, default=[each.__name__ for each in USUAL_SECTIONS]
+    )
     parser.add_argument("--keys", nargs="+", type=int, help="the numbers of keys for the loops")
     parser.add_argument(
         "--all",

@@ -146,8 +146,8 @@ class _Folded(NamedTuple):
     partial: Partial
     latest: Array | None = None
 
-    def merged(self, other: "_Folded | _Samples") -> "_Folded":
-        if isinstance(other, _Samples) or self.latest is None or other.latest is None:
+    def merged(self, other: "_State") -> "_Folded":
+        if not isinstance(other, _Folded) or self.latest is None or other.latest is None:
             return _Folded(merge(self.partial, other.partial))
         latest = np.maximum(self.latest, other.latest)
         kept = (folded.partial.only(folded.latest == latest) for folded in (self, other))
@@ -193,8 +193,8 @@ class _Samples(NamedTuple):
     def partial(self) -> Partial:
         return measure_on_host(self.values, self.reducer, self.weights, keep=(0, 1))
 
-    def merged(self, other: "_Folded | _Samples") -> "_Folded | _Samples":
-        if isinstance(other, _Folded) or self.values.shape[-1] + other.values.shape[-1] > EXACT_STEPS:
+    def merged(self, other: "_State") -> "_Folded | _Samples":
+        if not isinstance(other, _Samples) or self.values.shape[-1] + other.values.shape[-1] > EXACT_STEPS:
             return _Folded(self.partial).merged(other)
         values, weights = (np.concatenate(pair, -1) for pair in zip(self[:2], other[:2], strict=True))
         return _Samples(values, weights, self.reducer)
@@ -203,7 +203,44 @@ class _Samples(NamedTuple):
         return _Samples(self.values[:, indices], self.weights[:, indices], self.reducer)
 
 
-_State: TypeAlias = _Folded | _Samples
+class _PlainMeans(NamedTuple):
+    """The commonest keys, means of finite float32 scalars without weights, with their calls still unmerged.
+
+    Most windows have one tape. Its means then need no partial state, which costs far more than adding them up.
+    """
+
+    group: KeyGroup
+    numbers: _Numbers
+
+    @classmethod
+    def of(cls, group: KeyGroup, numbers: _Numbers) -> "_PlainMeans | None":
+        if type(group.reducer) is not Mean or not group.raw or "weight" in group.fields:
+            return None
+        section = group.fields["value"][0]
+        is_plain = section.dtype == np.float32 and np.isfinite(numbers[section]).all()
+        return cls(group, numbers) if is_plain else None
+
+    @property
+    def reducer(self) -> Reducer:
+        return self.group.reducer
+
+    @property
+    def partial(self) -> Partial:
+        return _all_calls(self.group, self.numbers)
+
+    def means(self) -> Array:
+        """With the axes (replica, key)."""
+        section, at = self.group.fields["value"]
+        return np.add.reduce(self.numbers[section], 0, np.float64).take(at, -1) / len(self.numbers[section])
+
+    def merged(self, other: "_State") -> _Folded:
+        return _Folded(self.partial).merged(other)
+
+    def take(self, indices: Sequence[int]) -> "_PlainMeans":
+        return _PlainMeans(self.group.take(list(indices)), self.numbers)
+
+
+_State: TypeAlias = _Folded | _Samples | _PlainMeans
 # The serial numbers of some calls, and their states with the key axes (call, replica, key).
 _Calls: TypeAlias = tuple[Sequence[int], Partial]
 
@@ -259,7 +296,7 @@ class Totals:
         if not calls:
             return []
         local, found = tape.array is None or getattr(tape.array, "is_fully_addressable", False), []
-        layouts, steps, serials, host_values, _ = zip(*calls, strict=True)
+        layouts, steps, serials, host_values = zip(*calls, strict=True)
         for layout, own, words in _by_layout(layouts, fetched):
             numbers = _numbers(layout, words, own(host_values))
             found.append(
@@ -279,7 +316,7 @@ class Totals:
         try:
             return tape.calls, np.asarray(tape.array).reshape(self.replicas.size, -1)
         except RuntimeError as error:
-            count, words = next(_readable_fallbacks(tape.calls), (0, np.zeros(0, np.uint32)))
+            count, words = next(_readable_fallbacks(tape), (0, np.zeros(0, np.uint32)))
             self.failures += [
                 (call.step, tape.calls[-1].step, error) for call in tape.calls[count : count + 1]
             ]
@@ -408,6 +445,8 @@ class Totals:
             self._note_nonfinite(group, np.moveaxis(bad, -1, 0), calls)
             return samples
         if group.keys[0] not in calls.fresh and not group.reducer.latest_step_only:
+            if (means := _PlainMeans.of(group, calls.numbers)) is not None:
+                return means
             partial = _all_calls(group, calls.numbers)
             if not np.isfinite(partial.fields["peak"]).all():
                 self._note_nonfinite(group, ~np.isfinite(calls.peaks(group)), calls)
@@ -465,7 +504,10 @@ class Totals:
         self, keys: Sequence[str], state: _State, seconds: float | None, finished: list[Finished]
     ) -> None:
         try:
-            if isinstance(state, _Samples):
+            if isinstance(state, _PlainMeans):
+                for own, row in zip(finished, state.means().tolist(), strict=True):
+                    own.values.update(zip(keys, row, strict=True))
+            elif isinstance(state, _Samples):
                 found, counted = state.reducer.of_values(state.values, state.weights), state.weights.any(-1)
                 for own, row, kept in zip(
                     finished, found.tolist(), np.asarray(counted).tolist(), strict=True
@@ -555,14 +597,13 @@ def _by_layout(
         yield layout, picker(indices), words[:, at].swapaxes(0, 1)
 
 
-def _readable_fallbacks(calls: list[Call]) -> Iterator[tuple[int, Array]]:
+def _readable_fallbacks(tape: Tape) -> Iterator[tuple[int, Array]]:
     """After the device failed: the tape's earlier arrays that survived, latest first, and their number of calls."""
-    for count, call in reversed(list(enumerate(calls, 1))):
-        if call.fallback is not None:
-            try:
-                yield count, np.asarray(call.fallback)
-            except RuntimeError:
-                continue
+    for count, array in reversed(tape.fallbacks.items()):
+        try:
+            yield count, np.asarray(array)
+        except RuntimeError:
+            continue
 
 
 def _numbers(layout: Layout, words: Array, host_values: Sequence[tuple[Any, ...]]) -> _Numbers:

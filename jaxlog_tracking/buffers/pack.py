@@ -57,6 +57,8 @@ _SMALL = 2048
 
 # XLA's compile time grows much faster than the number of operands in one fused operation.
 _CHUNK = 64
+# On a CPU, XLA fuses a concatenation with the code that computes its operands only if there are at most so many.
+_MOST_FUSED = 8
 # The work of `_select` is quadratic in the number of arrays, so it gets few at a time, and only small ones.
 _CHUNK_OF_ARRAYS = 16
 _MOST_TO_SELECT = 256  # elements in each array
@@ -491,7 +493,9 @@ def stack_arrays(arrays: Sequence[jax.Array], computed: bool) -> jax.Array:
     """`jnp.stack(arrays)`. `computed` says that they are results, and not arguments, of the program."""
     if not computed or arrays[0].size > _MOST_TO_SELECT:
         return _in_chunks(_stack, arrays)
-    return _in_chunks(_select, arrays, _CHUNK if arrays[0].size == 1 else _CHUNK_OF_ARRAYS)
+    if arrays[0].size == 1:
+        return _in_chunks(_nested_stack, arrays)
+    return _in_chunks(_select, arrays, _CHUNK_OF_ARRAYS)
 
 
 def _in_chunks(join: Callable[..., jax.Array], arrays: Sequence[jax.Array], size: int = _CHUNK) -> jax.Array:
@@ -509,6 +513,24 @@ def _concatenate(*arrays: jax.Array) -> jax.Array:
 @jax.jit
 def _stack(*arrays: jax.Array) -> jax.Array:
     return jnp.stack(arrays)
+
+
+@jax.jit
+def _nested_stack(*arrays: jax.Array) -> jax.Array:
+    """`jnp.stack(arrays)`, written as a stack of short stacks.
+
+    On a CPU, XLA fuses those into one loop with the code that computes the arrays. A plain stack leaves a kernel for
+    each array, which is many times slower to compile and to run. Selects would fuse too, but they count as
+    arithmetic, and XLA hands a program with over 1,000 operations to another thread, which doubles a tiny step's time.
+    """
+
+    def stack(arrays: Sequence[jax.Array]) -> jax.Array:
+        return _concatenate(*(lax.expand_dims(array, [0]) for array in arrays))
+
+    size = min(len(arrays), _MOST_FUSED)
+    padded = [*arrays, *[lax.full_like(arrays[0], 0)] * (-len(arrays) % size)]
+    nested = stack([stack(padded[start : start + size]) for start in range(0, len(padded), size)])
+    return nested.reshape(len(padded), *arrays[0].shape)[: len(arrays)]
 
 
 @jax.jit

@@ -34,7 +34,7 @@ _MOST_TAPES = 64
 _MAX_WORDS = 2**20
 
 # If a step fails on the device, all later versions of the tape's array are unreadable. So earlier versions are kept
-# to fall back on, after as many of the calls as fit in this many words.
+# to fall back on, after as many of the calls as fit in this many words, until a later one is known to be whole.
 _FALLBACK_WORDS = 2**21
 
 Job = TypeVar("Job")
@@ -48,7 +48,6 @@ class Call(NamedTuple):
     step: int  # the count of steps at the time, whatever label the row will show
     serial: int  # orders the calls within one step
     host_values: tuple[Any, ...] = ()  # the Python and NumPy numbers, which never went to the device
-    fallback: jax.Array | None = None  # the tape's array just after this call, if that version is kept
 
 
 class Push(NamedTuple):
@@ -68,13 +67,14 @@ class Tape:
     writer: "TapeWriter | None"
     array: Array | None
     free_words: int = 0  # how many can still be pushed before the first call's words drop off the front
-    fallback_every: int = 1  # one in this many calls keeps a `fallback`
+    fallback_every: int = 1  # while the device is behind, one in this many versions of the array is kept
     calls: list[Call] = field(default_factory=list)
+    fallbacks: dict[int, Array] = field(default_factory=dict)  # earlier versions, by their number of calls
+    whole: Array | None = None  # the latest version that the device is known to have completed
 
     def words_held(self) -> int:
         """The memory that the tape takes up, in words, with its fallbacks."""
-        copies = 1 if self.writer is None else 1 + len(self.calls) // self.fallback_every
-        return 0 if self.array is None else int(self.array.size) * copies
+        return 0 if self.array is None else int(self.array.size) * (1 + len(self.fallbacks))
 
 
 def calls_that_fit(wanted: int, words_per_call: int) -> int:
@@ -233,6 +233,7 @@ class Window:
 
     def __init__(self, selection: Selection, run_keys: dict[str, str]) -> None:
         self.selection, self.book = selection, KeyBook(run_keys, selection)
+        self.packing = selection.packing  # Each call reads it, and an attribute is cheaper than a property.
         self.tapes: list[Tape] = []
         self.crowded = False
         self._open: dict[TapeWriter | None, Tape] = {}
@@ -248,6 +249,8 @@ class Window:
             except RuntimeError:
                 # The call that made this array failed on the device, and so would any call that is given it.
                 return None
+            if tape is not None:
+                tape.whole = array
         return array
 
     def add(self, pushes: Sequence[Push], step: int) -> None:
@@ -256,17 +259,20 @@ class Window:
             tape, width = self._open.get(writer), layout.width
             if tape is None or tape.array is not before or tape.free_words < width:
                 tape = self._open_tape(writer, after, width)
+            held = len(tape.calls)
+            if held and before is tape.whole:
+                # The next push then reuses memory that is still in the processor's cache.
+                tape.fallbacks = {held: before}
+            elif held and not held % tape.fallback_every:
+                tape.fallbacks[held] = before
             self._serial = serial = self._serial + 1
-            held = len(tape.calls) + 1
             # `Call(...)` runs Python code, which would be a good part of the cost of logging a step.
-            call = tuple.__new__(
-                Call, (layout, step, serial, host_values, None if held % tape.fallback_every else after)
-            )
+            call = tuple.__new__(Call, (layout, step, serial, host_values))
             # Python handles signals only around calls and loops, so a Ctrl-C cannot come between these lines.
             tape.array = after
             tape.free_words = free_words = tape.free_words - width
             tape.calls.append(call)
-            if free_words < width or held >= MAX_CALLS:
+            if free_words < width or held + 1 >= MAX_CALLS:
                 self.crowded = True
 
     def _open_tape(self, writer: TapeWriter | None, array: jax.Array | None, width: int) -> Tape:
@@ -294,7 +300,7 @@ class Window:
             map(
                 tuple.__new__,
                 same(Call),
-                zip(same(layout), steps, itertools.count(first), same(()), same(None)),
+                zip(same(layout), steps, itertools.count(first), same(())),
             )
         )
         self.tapes.append(Tape(None, words, calls=calls))

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-from jax.tree_util import PyTreeDef, tree_flatten
+from jax.tree_util import default_registry
 
 from jaxlog_tracking.buffers.pack import Layout, Words
 from jaxlog_tracking.buffers.tape import MAX_CALLS, Push, TapeWriter, Window, dispatch_again
@@ -69,20 +69,22 @@ class TrackedFunction:
         window = target.window if target is not None and target.aggregates else None
         program, traced, mutables = self._program(args, kwargs, target, window)
         call = ahead.run if ahead is not None and ahead.program is program else program.compiled
-        before, (after, layout, (shape, (written, changes), arrays)) = self._run(
+        before, (after, (description,), written, changes, arrays) = self._run(
             program, call, traced, args, kwargs, window
         )
-        result = shape.fill(arrays)
+        result, layout = description.fill(arrays), description.layout
         if written is not None:
             result = self._cells.store(result, written, args, kwargs)
         if mutables is not None:
             mutables.update(changes)
-        if window is not None and layout.admitted_by is not window.book:
-            window.book.admit(layout)
+        pushes: tuple[Push, ...] = ()
+        if window is not None:
+            if layout.admitted_by is not window.book:
+                window.book.admit(layout)
+            # `Push(...)` runs Python code, which would be a good part of the cost of logging a step.
+            pushes = (tuple.__new__(Push, (layout, (), program.writer, before, after)),)
         if target is not None:
-            lifecycle.commit(
-                target, (Push(layout, (), program.writer, before, after),) if window else (), self._advance
-            )
+            lifecycle.commit(target, pushes, self._advance)
         return result
 
     def lower(self, *args: Any, **kwargs: Any) -> "_Lowered":
@@ -121,6 +123,18 @@ class TrackedFunction:
             return tape, call(tape, self._cells.operand(args, kwargs), *traced)
         except (Retrace, ValueError) as error:
             failure = error
+        return self._run_again(failure, call, tape, traced, args, kwargs)
+
+    def _run_again(
+        self,
+        failure: Retrace | ValueError,
+        call: Callable[..., Any],
+        tape: jax.Array | None,
+        traced: Sequence[Any],
+        args: Args,
+        kwargs: Kwargs,
+    ) -> tuple[jax.Array | None, Any]:
+        """Apart from `_run`, since a function that holds a closure pays for it in every call."""
         operands = traced, self._cells.operand(args, kwargs), self._options
         return dispatch_again(
             failure, lambda tape: call(tape, self._cells.operand(args, kwargs), *traced), tape, operands
@@ -129,16 +143,16 @@ class TrackedFunction:
     def _program(
         self, args: Args, kwargs: Kwargs, target: Steps | OpenPhase | None, window: Window | None
     ) -> tuple["_CompiledStep", Sequence[Any], Mutables | None]:
-        leaves, treedef = tree_flatten((args, kwargs))
-        types, latest = (treedef, tuple(map(type, leaves))), self._latest
+        leaves, treedef = default_registry.flatten((args, kwargs))
+        types, latest = (treedef, *map(type, leaves)), self._latest
         if latest is None or types != latest[0]:
             latest = self._latest = types, self._signatures.get(types) or self._learn(types, args, kwargs)
         pick_static, pick_traced, programs, has_nnx = latest[1]
         mutables = Mutables((args, kwargs)) if has_nnx else None
         ties = None if mutables is None else mutables.ties
-        static = pick_static(leaves)
+        static = () if pick_static is None else pick_static(leaves)
         traced = pick_traced(leaves) if static else leaves
-        key = window and window.selection.packing, ties, static
+        key = window and window.packing, ties, static
         try:
             program = programs.get(key)
         except TypeError:
@@ -155,15 +169,19 @@ class TrackedFunction:
         static = {at for at, is_static in enumerate(self._static.leaves(args, kwargs)) if is_static}
         return partition((args, kwargs), static=static)
 
-    def _learn(self, types: tuple[PyTreeDef, tuple[type, ...]], args: Args, kwargs: Kwargs) -> "_Signature":
+    def _learn(self, types: tuple[Hashable, ...], args: Args, kwargs: Kwargs) -> "_Signature":
+        """`types` has the arguments' treedef, and then the type of each leaf."""
         arguments = self._partition(args, kwargs)
         pick_static = picker(arguments.fixed_positions)
         # A NumPy array in place of a JAX array is another type, and yet the same program.
         programs = self._programs.setdefault(
-            (arguments.treedef, *arguments.fixed_positions, pick_static(types[1])), {}
+            (arguments.treedef, *arguments.fixed_positions, pick_static(types[1:])), {}
         )
         self._signatures[types] = _Signature(
-            pick_static, picker(arguments.traced_positions), programs, holds_nnx_objects((args, kwargs))
+            pick_static if arguments.fixed else None,
+            picker(arguments.traced_positions),
+            programs,
+            holds_nnx_objects((args, kwargs)),
         )
         return self._signatures[types]
 
@@ -176,14 +194,14 @@ class TrackedFunction:
             shardings = _shardings_of_leaves(options["in_shardings"], self._static, args, kwargs)
             options["in_shardings"] = (None, None, *pick_traced(shardings))
         if "out_shardings" in options:
-            options["out_shardings"] = None, None, (None, None, options["out_shardings"])
+            options["out_shardings"] = None, None, None, None, options["out_shardings"]
         return options
 
 
 class _Signature(NamedTuple):
     """For arguments of one structure and one type of each leaf: which leaves are traced, and the programs."""
 
-    pick_static: _Picker
+    pick_static: _Picker | None
     pick_traced: _Picker
     programs: dict[Hashable, "_CompiledStep"]
     has_nnx: bool
@@ -217,16 +235,19 @@ class _CompiledStep:
                 with jax.disable_jit(False):
                     return self.compiled(tape, *operands)
             with step_of(self._call_name, Address.of(self._lifecycle)):
-                words, outputs = step(*operands)
+                words, written, changes, result = step(*operands)
             if window is not None:
                 # Raising now, before anything runs, leaves donated arguments intact.
                 self._lifecycle.target().window.book.admit(words.layout)
-            return self.writer.push(tape, words.array), words.layout, outputs
+            description = _Description(words.layout, result, self._keeps_structure)
+            # As a dict's key it comes out of each call for free, whereas JAX rebuilds a static node in Python.
+            return self.writer.push(tape, words.array), {description: None}, written, changes, result.traced
 
         step_and_push.__name__ = getattr(self._fn, "__name__", type(self._fn).__name__)
         self.compiled: Any = jax.jit(step_and_push, **options)
 
-    def _step(self, cells: Operand | None, *traced: Any) -> tuple[Words, Any]:
+    def _step(self, cells: Operand | None, *traced: Any) -> tuple[Words, PyTree, PyTree, Partition]:
+        """What the step logged, the cells that it wrote, its changes to NNX objects, and its result."""
         args, kwargs = self._arguments.filled(traced)
 
         def with_cells(*args: Any, **kwargs: Any) -> Any:
@@ -240,7 +261,7 @@ class _CompiledStep:
         if self._selection is None:
             with no_collector():
                 (result, written, _), changes, _ = run(*args, **kwargs)
-            return Words(Layout(), None), self._outputs(result, (written, changes))
+            return Words(Layout(), None), written, changes, self._parts(result)
         options = self._lifecycle.options
         step = TracedStep(self._selection, options.step_key)
         (result, written, cell_logs), changes, changed = step.run(run, args, kwargs, options.replicas)
@@ -250,18 +271,17 @@ class _CompiledStep:
             step.add_logs(each, only_new=True)
         if not step.found_any:
             self._lifecycle.notify(nothing_to_log("tracker.jit", self._fn))
-        return step.pack(options.replicas), self._outputs(result, (written, changes))
+        return step.pack(options.replicas), written, changes, self._parts(result)
 
-    def _outputs(self, result: PyTree, side_effects: PyTree) -> tuple["_ResultShape", PyTree, PyTree]:
-        parts = partition(result).structured() if self._keeps_structure else partition(result)
-        return _ResultShape(replace(parts, traced=()), self._keeps_structure), side_effects, parts.traced
+    def _parts(self, result: PyTree) -> Partition:
+        return partition(result).structured() if self._keeps_structure else partition(result)
 
 
-@jax.tree_util.register_static
-class _ResultShape:
-    """A result without its arrays, which `fill` puts back. JAX compares it by identity, which costs nothing."""
+class _Description:
+    """What one trace returns besides arrays: the layout of its words, and a result that `fill` puts the arrays in."""
 
-    def __init__(self, parts: Partition, structured: bool) -> None:
+    def __init__(self, layout: Layout, result: Partition, structured: bool) -> None:
+        self.layout, parts = layout, replace(result, traced=())
         self.fill: Callable[[Any], Any] = parts.filled if parts.fixed else parts.treedef.unflatten
         if structured:
             self.fill = lambda arrays: parts.filled(jax.tree.leaves(arrays))

@@ -129,7 +129,8 @@ class Lifecycle:
 
     def begin(self, call: str) -> Steps | OpenPhase | None:
         """Before a call: where its values go, or `None` in a forked child, which logs nothing."""
-        check_not_traced(call)
+        if is_traced():
+            check_not_traced(call)
         if not self._opened or not self.accepts_rows:
             if self.is_forked:
                 return None
@@ -137,7 +138,7 @@ class Lifecycle:
         if self.loops.may_be_running:
             self.loops.wait()
             self._raise_nonfinite(self.loops.take_last_row())
-        return self.target()
+        return self.target() if self._has_phases else self.steps
 
     def check_not_on_worker(self, call: str) -> None:
         """For calls that wait for the worker thread."""

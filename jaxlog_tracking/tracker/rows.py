@@ -141,7 +141,9 @@ class RowMaker:
 
     def _add_timings(self, draft: Draft, values: Values) -> list[str]:
         """Returns the keys that were added. `include` does not apply to them, and a logged value wins over one."""
-        selection = replace(draft.selection, include=None) if draft.timings else draft.selection
+        if not draft.timings:
+            return []
+        selection = replace(draft.selection, include=None)
         timings = {key: x for key, x in draft.timings.items() if keeps_own_key(key, selection)}
         for key in sorted(key for key in timings if any(key in own for own in values)):
             del timings[key]
@@ -156,6 +158,9 @@ class RowMaker:
     def _carry_totals(self, draft: Draft, values: Values) -> None:
         """Replace the sum of each cumulative key by its total since the run began."""
         name, reducers = draft.selection.with_prefix, draft.totals.cumulative_keys()
+        if not reducers:
+            self._destinations.totals.go_to(draft.request.steps_so_far)
+            return
         amounts = [
             {name(key): own[key] - draft.counted.get((at, key), 0) for key in reducers if key in own}
             for at, own in enumerate(values)
@@ -180,6 +185,8 @@ class RowMaker:
         """For `run.json`: the name of the reducer of each key that it does not have yet."""
         known = self._described[draft.selection.prefix]
         new = {key: reducer.name for key, reducer in draft.totals.reducers(known).items()}
+        if not new and not timed:
+            return {}
         known.update(new)
         timings = {draft.selection.with_prefix(key) for key in timed} - self._described_timings
         self._described_timings |= timings

@@ -78,14 +78,13 @@ class RunningTotals:
         kind: RowKind,
         row_keys: Iterable[str],
     ) -> list[dict[str, float]]:
-        """Take each replica's amounts in one row, and return its totals. Call it for every row, in order.
+        """Take each replica's amounts in one row, and return its totals. Call it or `go_to` for every row, in order.
 
         Args:
             reducers: The name of the reducer of each cumulative key in the row.
             row_keys: All the keys of the row.
         """
-        if count != self._count:
-            self._count, self._noted = count, set()
+        self.go_to(count)
         if new := {
             key: name for key, name in reducers.items() if (key, kind != "single") not in self._looked_up
         }:
@@ -104,6 +103,11 @@ class RunningTotals:
                 self._noted.add(replica)
                 self._writer.folders[replica].note_totals(fmt.json_line([count, kind, changes]))
         return totals
+
+    def go_to(self, count: int) -> None:
+        """Note the count of steps at the latest row."""
+        if count != self._count:
+            self._count, self._noted = count, set()
 
     def note_flush(self) -> None:
         """A checkpoint may follow, after which the rows so far would not be made again."""

@@ -192,7 +192,7 @@ class JaxLogTracker:
         pushes = []
         if target.aggregates:
             window = target.window
-            packer = self._packers.get(window.selection.packing) or self._new_packer(window.selection)
+            packer = self._packers.get(window.packing) or self._new_packer(window.selection)
             pushes = packer(tree, step, window, target.tape_capacity(advance))
             if step is not None and isinstance(target, OpenPhase):
                 target.row.has_label = True

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -158,7 +158,7 @@ class Worker:
 
 
 def is_ready(array: Array | None) -> bool:
-    return not isinstance(array, jax.Array) or bool(cast(Array, array).is_ready())
+    return array is None or isinstance(array, np.ndarray) or bool(array.is_ready())
 
 
 def fence() -> jax.Array | None:
