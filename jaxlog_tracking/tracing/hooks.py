@@ -139,6 +139,11 @@ def trace_around(trace: object) -> Any:
     return getattr(trace, "parent_trace", None)
 
 
+def is_linearizing(trace: object) -> bool:
+    """Whether `trace` is that of `jax.grad` or `jax.vjp`."""
+    return hasattr(trace, "tangent_trace")
+
+
 @functools.cache
 def debug_effect(ordered: bool) -> Any:
     """The effect of `jax.debug.callback`. JAX allows it, and its subclasses, under every transform."""
@@ -245,6 +250,11 @@ def nnx_subclass_options(cls: type) -> dict[str, bool]:
 def is_inside_scan3() -> bool:
     """Whether the loop behind `jax_scan3` is tracing its body. That loop does not pass on the body's effects."""
     return any(frame.f_code.co_name == "scan_nocarry" for frame, _ in traceback.walk_stack(None))
+
+
+def is_searching_for_nan() -> bool:
+    """Whether `jax_debug_nans` is running a jitted function again, without its `jit`, to find the cause."""
+    return any(frame.f_code.co_name == "maybe_recursive_nan_check" for frame, _ in traceback.walk_stack(None))
 
 
 class Markers(NamedTuple):

@@ -8,7 +8,7 @@ On the thread that calls the tracker:
 - `steps.py` counts steps and cuts them into windows. Inside a `with tracker.phase`, `phase.py` takes its place.
 - `jit.py` and `scan.py` compile the logging into the user's program, with `compiled_step.py`. A compiled loop
   reaches its tracker through the host callbacks of `channel.py`, and `loops.py` keeps track of those that run.
-  `stale.py` warns of logs that such a step hands on without refreshing them.
+  `stale.py` warns of logs that a step does not refresh, and `lost_callbacks.py` of callbacks that JAX drops.
 - `stacked.py` packs the steps that a loop of the user's own has returned, for `log_steps`.
 
 On the tracker's one background thread, which is `worker.py`:

@@ -26,9 +26,10 @@ from jaxlog_tracking.buffers.pack import Layout, Words
 from jaxlog_tracking.buffers.select import Selection
 from jaxlog_tracking.errors import JaxLogError, JaxLogRuntimeError, JaxLogValueError, JaxLogWarning, warn
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
-from jaxlog_tracking.tracing.hooks import is_inside_scan3
+from jaxlog_tracking.tracing.hooks import is_inside_scan3, is_searching_for_nan
 from jaxlog_tracking.tracker.lifecycle import BY_NUMBER, Lifecycle
 from jaxlog_tracking.tracker.loops import raise_error
+from jaxlog_tracking.tracker.lost_callbacks import SCOPE, watch_differentiated_scans
 
 _INT = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -158,6 +159,12 @@ class Channel:
                 f"{call} is inside a lax.scan or fori_loop with jax_scan3 on. That loop drops host callbacks if its "
                 "results are unused, so rows may be lost. Use tracker.jit or tracker.scan for it, or turn the flag off."
             )
+        if is_searching_for_nan():
+            address.notify(
+                f"jax_debug_nans runs {call} again to find the cause, so it is logged again. While you debug, use "
+                "the backend 'none', or on_nonfinite='raise' in place of that flag."
+            )
+        watch_differentiated_scans()
         self._call, self._address = call, address
         if address.lifecycle is not None:
             address.lifecycle.loops.may_be_running = not address.lifecycle.is_forked
@@ -250,7 +257,8 @@ class Channel:
             return np.int32(0)
 
         if mesh is None or not self._address.settings.distributed:
-            return cast(jax.Array, io_callback(answer, _INT, after, number, *arrays, ordered=True))
+            with jax.named_scope(SCOPE):
+                return cast(jax.Array, io_callback(answer, _INT, after, number, *arrays, ordered=True))
 
         # A plain callback would reach only the process of the first device, and the others must count too.
         def listen(device: jax.Array, *operands: jax.Array) -> np.int32:
@@ -260,7 +268,8 @@ class Channel:
             return answer(*operands) if self._speaker == int(device) else np.int32(0)
 
         def on_one_device(*operands: jax.Array) -> Any:
-            answer = io_callback(listen, _INT, lax.axis_index(mesh.axis_names), *operands)
+            with jax.named_scope(SCOPE):
+                answer = io_callback(listen, _INT, lax.axis_index(mesh.axis_names), *operands)
             # All devices have to stop at once, and to wait for the one that spoke.
             return lax.pmax(answer, mesh.axis_names)
 

@@ -10,19 +10,21 @@ import pickle
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import replace
 from types import FrameType
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxlog_tracking.buffers.pack import Layout
 from jaxlog_tracking.buffers.tape import MAX_CALLS, Push, Tape, Window
-from jaxlog_tracking.errors import JaxLogRuntimeError
+from jaxlog_tracking.errors import JaxLogRuntimeError, warn
 from jaxlog_tracking.rows import Value
 from jaxlog_tracking.tracker.monitor import Timers
 from jaxlog_tracking.tracker.rows import RowRequest, by_key
@@ -73,6 +75,7 @@ class OpenPhase:
         self.row = PhaseRow(steps.windows, self.window.selection)
         self.handle, self.timers, self.run_steps = Phase(), Timers(), steps
         self.thread: int | None = threading.get_ident()  # `None` once the block has ended
+        self._loops_before = loops_begun(steps)[self.thread]
 
     def enter(self) -> None:
         _open_phases.set((*(phase for phase in _open_phases.get() if phase.thread is not None), self))
@@ -116,6 +119,25 @@ class OpenPhase:
         if distributed:
             self.handle._result = Future()
             self.handle._result.set_result(_from_process_0(result.result()))
+        if loops_begun(self.run_steps)[threading.get_ident()] > self._loops_before:
+            warn(
+                f"A compiled tracker.scan ran in the phase {self.prefix[:-1]!r}, and its iterations have counted as "
+                f"training steps. {LOOPS_IN_PHASES}"
+            )
+
+
+LOOPS_IN_PHASES = (
+    "In a phase, put lax.scan inside a function from tracker.jit: its records join the phase's row."
+)
+_LOOPS_BEGUN: WeakKeyDictionary[Steps, Counter[int]] = WeakKeyDictionary()
+
+
+def loops_begun(steps: Steps) -> Counter[int]:
+    """How many loops of a tracker have begun, by the thread that traced them.
+
+    A compiled loop runs no Python on the thread that calls it, so a phase learns of one only from this.
+    """
+    return _LOOPS_BEGUN.setdefault(steps, Counter())
 
 
 # Each thread and each asyncio task has its own open phases, outermost first.

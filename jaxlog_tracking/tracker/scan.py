@@ -3,9 +3,13 @@
 It is an outer scan over chunks with one callback each, around a plain scan over steps. So a step has no branch
 and no callback, both of which would make an accelerator wait for the host. Chunks need not end where windows
 do: the host has each step's words, and cuts them into windows itself.
+
+A Python number in a field of a module in the carry stays a Python number, since the module may branch on it. So each
+new value compiles again; `jnp.asarray` avoids that.
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +34,7 @@ from jaxlog_tracking.tracker.compiled_step import (
     step_of,
 )
 from jaxlog_tracking.tracker.lifecycle import Lifecycle
-from jaxlog_tracking.tracker.phase import current_phase
+from jaxlog_tracking.tracker.phase import LOOPS_IN_PHASES, current_phase, loops_begun
 from jaxlog_tracking.tree.boundary import (
     NUMBERS,
     Partition,
@@ -64,8 +68,7 @@ class Scanner:
         length = None if length is None else int(length)  # As in `lax.scan`, which takes 1e6.
         if lifecycle is not None and current_phase(lifecycle.steps):
             raise JaxLogRuntimeError(
-                "tracker.scan makes training steps, so it cannot run in a phase. There, put lax.scan inside a "
-                "function from tracker.jit: its records join the phase's row."
+                f"tracker.scan makes training steps, so it cannot run in a phase. {LOOPS_IN_PHASES}"
             )
         if outer := outer_step(self._address):
             raise JaxLogRuntimeError(
@@ -107,9 +110,10 @@ class Scanner:
         steps = len(jax.tree.leaves(xs)[0]) if length is None else length
         # Under grad, JAX moves out of an outer loop all that does not depend on it, even a callback.
         zero, _ = lax.optimization_barrier((jnp.int32(0), lax.stop_gradient((init, xs))))
+        begun = channel.ask(functools.partial(_begin, steps, threading.get_ident()), zero)
         if not settings.aggregates:
             carry, (ys, _) = lax.scan(step, init, xs, length, unroll=unroll)
-            return _after(channel.ask(functools.partial(_count, steps), zero), (carry, ys))
+            return _after(begun, (carry, ys))
         words_per_step = sum(x.shape[-1] for x in jax.tree.leaves(outgoing)) * settings.replicas.size
         size = _chunk_size(steps, calls_that_fit(min(settings.every, _MOST_STEPS, steps), words_per_step))
         chunks, rest = divmod(steps, size)
@@ -121,7 +125,7 @@ class Scanner:
             carry, (ys, outgoing) = _unless_stopped(run, *state) if settings.raises else run(state[0])
             return (carry, channel.send(_receive, outgoing, state[1], may_stop=settings.raises)), ys
 
-        state = init, channel.ask(functools.partial(_begin, steps), zero)
+        state = init, begun
         chunked = jax.tree.map(lambda x: x[: steps - rest].reshape(chunks, size, *x.shape[1:]), xs)
         state, ys = lax.scan(functools.partial(run_chunk, size), state, chunked, chunks)
         ys = jax.tree.map(lambda y: y.reshape(steps - rest, *y.shape[2:]), ys)
@@ -181,13 +185,12 @@ def _unless_stopped(
     return chosen
 
 
-def _count(steps: int, lifecycle: Lifecycle) -> bool:
+def _begin(steps: int, thread: int, lifecycle: Lifecycle) -> bool:
+    loops_begun(lifecycle.steps)[thread] += 1
+    if lifecycle.steps.aggregates:
+        return lifecycle.loops.begin(steps)
     lifecycle.steps.skip(steps)
     return False
-
-
-def _begin(steps: int, lifecycle: Lifecycle) -> bool:
-    return lifecycle.loops.begin(steps)
 
 
 def _receive(lifecycle: Lifecycle, layout: Layout, words: np.ndarray) -> bool:

@@ -1,5 +1,7 @@
 import functools
 import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
 import jax
@@ -196,6 +198,52 @@ def test_under_grad_of_an_outer_loop_each_step_counts_once(backend, every):
         assert (jax.grad(outer)(1.0), tracker.step) == (512, 9)
     if backend == "csv":
         assert rows(tracker) == {min(n + every, 9): {"n": min(every, 9 - n)} for n in range(0, 9, every)}
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda tracker, x: x * tracker.scan(count, 0, length=1)[0],
+        lambda tracker, x: (tracker.scan(count, x, length=1), x * x)[1],
+        lambda tracker, x: (tracker.write({"x": x}, step=x.astype(int)), x * x)[1],
+    ],
+    ids=["a constant scan", "an unused scan", "a write"],
+)
+def test_under_grad_of_an_outer_loop_it_runs_each_time_or_there_is_a_warning(inner):
+    def outer(x):
+        return jax.lax.scan(lambda x, _: (inner(tracker, x), None), x, length=3)[0]
+
+    with warnings.catch_warnings(record=True, action="always") as told, JaxLogTracker(every=1) as tracker:
+        jax.grad(outer)(2.0)
+    # It depends on JAX's version which of the two it is.
+    assert ["once or never" in str(each.message) for each in told] == [True] * (len(rows(tracker)) != 3)
+
+
+@pytest.mark.parametrize("backend", ["csv", "none"])
+def test_a_loop_that_is_compiled_already_gets_a_warning_in_a_phase_of_its_own_thread(backend):
+    def evaluate(run):
+        with tracker.phase("eval"):
+            run()
+
+    with JaxLogTracker(backend) as tracker, ThreadPoolExecutor(1) as other:
+        loop = jax.jit(lambda: tracker.scan(count, 0, length=2))
+        loop()
+        evaluate(lambda: None)
+        with pytest.warns(JaxLogWarning, match="ran in the phase 'eval'"):
+            evaluate(loop)
+        phase = tracker.phase("eval")
+        other.submit(phase.__enter__).result()
+        jax.block_until_ready(loop())
+        other.submit(phase.__exit__, None, None, None).result()
+
+
+def test_a_loop_that_jax_debug_nans_runs_again_gets_a_warning():
+    def train():
+        with JaxLogTracker() as tracker, jax.debug_nans(True), pytest.raises(FloatingPointError):
+            tracker.scan(lambda x, _: (jnp.log(x), Log(1)), -1.0, length=2)
+
+    with pytest.warns(JaxLogWarning, match="jax_debug_nans runs tracker.scan again"):
+        train()
 
 
 def test_an_unused_output_stays_out_of_the_gradient():
