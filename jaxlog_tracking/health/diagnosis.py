@@ -129,7 +129,7 @@ def diagnose(
             tuple(findings),
             tuple(remarks),
             {key: each.shares() for key, each in evidence.magnitudes.items()},
-            evidence.could_log,
+            evidence.could_log + precision.could_log(evidence, (each for _, each in found)),
             evidence.last_step,
             stored.manifest.status if stored.folder else None,
         )

@@ -438,7 +438,6 @@ class Evidence:
         advice = {
             "gradients and updates with watch_optimizer(tx, health=True)": self.health("global_rms"),
             "activations with probe(model)": has_outputs,
-            "the fit to float16 and fp8 with the statistic 'log_histogram'": self.magnitudes,
         }
         return tuple(text for text, is_there in advice.items() if not is_there)
 

@@ -471,12 +471,18 @@ def test_a_healthy_run_gets_one_line_with_what_more_to_log():
     assert line.startswith("No fault shows in the values logged up to step 200. To see more, log ")
     advice = ["probe", "watch_optimizer", "log_histogram"]
     for more, left in [
-        ({}, advice),
-        (stack(ACT, 1), advice[1:]),
-        ({"updates/global_rms": level(1e-3)}, advice[::2]),
+        ({}, advice[:2]),
+        (stack(ACT, 1), advice[1:2]),
+        ({"updates/global_rms": level(1e-3)}, advice[:1]),
+        ({"loss_scale": level(1024)}, advice),
     ]:
         [line] = diagnosis_lines(diagnosis_of(columns | more))
         assert [name for name in advice if name in line] == left
+
+
+def test_a_nan_is_a_reason_to_log_the_fit_to_float16():
+    columns = {"loss": [1 / row if row < 10 else np.nan for row in range(1, ROWS + 1)]}
+    assert "log_histogram" in diagnosis_lines(diagnosis_of(columns))[-1]
 
 
 def test_noisy_healthy_runs_give_no_finding():

@@ -10,7 +10,7 @@ from jaxlog_tracking.health.causes.base import ANYTHING, Cause
 from jaxlog_tracking.health.causes.nonfinite import lasting_incidents
 from jaxlog_tracking.health.detectors.levels import final_stretch
 from jaxlog_tracking.health.evidence import Evidence
-from jaxlog_tracking.health.findings import Finding, Kind, When, as_remark, more, quoted
+from jaxlog_tracking.health.findings import Finding, Kind, Remark, When, as_remark, more, quoted
 from jaxlog_tracking.health.magnitudes import FLOAT16, Magnitudes, Trouble
 from jaxlog_tracking.health.roles import GRADIENTS, Tensor
 from jaxlog_tracking.runs.incidents import Incident, series_keys
@@ -84,6 +84,17 @@ class Precision(Cause):
             finding = self.finding("underflow", weights.window(0), weights.key, text, ratio=ratio, keys=keys)
             # That shows that the weights have 16 bits. It matters if most updates are as small.
             yield finding if self.evidence.typical_ratio < 2**-9 else as_remark(finding)
+
+
+def could_log(evidence: Evidence, found: Iterable[Finding]) -> tuple[str, ...]:
+    """The advice to log histograms, if the run has none, and has a loss scale or a fault that few bits could cause."""
+    is_suspect = any("loss_scal" in key for key in evidence.run.keys) or any(
+        each.kind in ("nonfinite", "underflow", "overflow", "vanishing") or each.cause == "no_gradient"
+        for each in found
+        if not isinstance(each, Remark)
+    )
+    advice = "the fit to float16 and fp8 with the statistic 'log_histogram'"
+    return (advice,) if is_suspect and not evidence.magnitudes else ()
 
 
 def _float16(evidence: Evidence) -> tuple[list[Finding], list[Finding]]:

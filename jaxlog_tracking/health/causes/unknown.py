@@ -17,7 +17,7 @@ class UnexplainedLoss(Cause):
         evidence = self.evidence
         advice = "What was logged does not say why; " + (
             f"log {evidence.could_log[0]}."
-            if evidence.could_log and "histogram" not in evidence.could_log[0]
+            if evidence.could_log
             else "hold it against a healthy run with --against."
         )
         for rise in evidence.harmful_rises:
