@@ -465,7 +465,10 @@ def _way_out(value: object, dtype: Any) -> str:
 
 
 def for_device(value: object, key: str) -> Array:
-    """A host value in a form that JAX takes without wrapping around or overflowing."""
+    """A host value in a form that JAX takes without wrapping around or overflowing.
+
+    It has 32 bits unless x64 is on. So does a NumPy array that has to follow its weight to the device.
+    """
     if isinstance(value, jax.Array):
         return value
     array = host_array(value)
@@ -476,8 +479,9 @@ def for_device(value: object, key: str) -> Array:
         narrowed = array.astype(narrow)
     if np.any(np.isinf(narrowed) & np.isfinite(array) if narrow.kind == "f" else narrowed != array):
         raise JaxLogValueError(
-            f"{key!r} pairs a device array with host numbers that do not fit in {narrow}. "
-            "Keep the value and its weight both on the host, scale them down, or turn on jax_enable_x64."
+            f"{key!r} has host numbers that do not fit in {narrow}, and they have to go to the device. That is so in "
+            "compiled code, beside a value or weight on the device, and for reducers such as 'norm', 'max_abs' and "
+            "your own. Convert integers to floats, scale the numbers down, or turn on jax_enable_x64."
         )
     return narrowed
 

@@ -57,7 +57,7 @@ class Quantile(Counting):
         ends = {name: extreme(name, elements.raw, counted, axes) for name in ("min", "max")}
         width = _linear_width(ends, elements.floats.dtype)
         slots = _slots(
-            xp.abs(elements.floats if is_float(elements.raw) else elements.raw),
+            _magnitude(elements.floats if is_float(elements.raw) else elements.raw),
             elements.floats,
             {name: elements.spread(x) for name, x in ends.items()},
             elements.spread(width),
@@ -157,9 +157,14 @@ def _parted(fields: Fields) -> tuple[Array, Array]:
     return width, joined != -width
 
 
+def _magnitude(x: Array) -> Array:
+    """The absolute value. That of the least integer fits only in an unsigned dtype."""
+    magnitude = namespace(x).abs(x)
+    return magnitude.astype(f"u{x.dtype.itemsize}") if x.dtype.kind == "i" else magnitude
+
+
 def _least_magnitude(ends: Fields) -> Array:
-    xp = namespace(ends["min"])
-    return xp.minimum(xp.abs(ends["min"]), xp.abs(ends["max"]))
+    return namespace(ends["min"]).minimum(_magnitude(ends["min"]), _magnitude(ends["max"]))
 
 
 def _linear_width(ends: Fields, dtype: np.dtype, at_least: Array = 0) -> Array:

@@ -6,7 +6,7 @@ and everything that works on a run folder works on it.
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -78,10 +78,22 @@ class Fork:
             )
         return sources * (self._replicas.size // len(sources))
 
-    def copy_to(self, dir: Path, folders: Sequence[Path], manifests: Sequence[fmt.Manifest]) -> None:
+    def copy_to(
+        self,
+        dir: Path,
+        folders: Sequence[Path],
+        manifests: Sequence[fmt.Manifest],
+        notify: Callable[[str], None],
+    ) -> None:
         """Fill the empty run folders of a tracker's `dir`. If it is killed or raises, `dir` holds no run."""
         ends = self.inspect()
         assert self._step is not None
+        for source in dict.fromkeys(self._sources()):
+            if _is_torn(source) and self._step >= (end := rewind.find_progress(source, None).count):
+                notify(
+                    f"The table of {self._path_of(source)} ends in a line without a line break, which may be cut "
+                    f"short. The fork leaves it out, and has the rows up to step {end}."
+                )
         fmt.write_whole(dir / fmt.FORKING_FILE, b"")
         try:
             for source, folder, manifest, end in zip(self._sources(), folders, manifests, ends, strict=True):
@@ -107,6 +119,16 @@ class Fork:
         is_inside = fmt.REPLICA_DIR.fullmatch(source.name) and not self._place.endswith(source.name)
         place = f"{self}/{source.name}" if is_inside else str(self)
         return place if fmt.is_url(place) else Path(place)
+
+
+def _is_torn(source: Path) -> bool:
+    """Whether the table has been cut. A live or killed run has a torn line as a matter of course."""
+    table = rewind.table_as_written(source)
+    if fmt.read_manifest(source, lambda _: None).status == "running" or not table.exists():
+        return False
+    with open(table, "rb") as file:
+        file.seek(max(table.stat().st_size - 1, 0))
+        return file.read(1) != b"\n"
 
 
 def _copy_up_to(step: int, source: Path, target: Path, replica: int | None) -> None:

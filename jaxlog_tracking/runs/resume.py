@@ -162,7 +162,10 @@ class FolderSetup:
         resumed, indices = fmt.run_folders(self.dir), range(len(self._folders))
         if self.fork and not resumed:
             self.fork.copy_to(
-                self.dir, self._folders, [replace(self._new_manifest(i), origin=start) for i in indices]
+                self.dir,
+                self._folders,
+                [replace(self._new_manifest(i), origin=start) for i in indices],
+                notify,
             )
         elif self.fork:
             parent = fmt.read_manifest(resumed[0], lambda _: None).parent

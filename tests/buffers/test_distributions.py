@@ -228,6 +228,7 @@ NARROW = {
     "narrow steps, far apart": (RNG.uniform(1, 1.01, SHAPE) * [[[1]], [[-3]], [[90]], [[91]]]).astype("f4"),
     "a factor of four": RNG.uniform(1.99, 8.2, SHAPE).astype(np.float32),
     "integers that float32 cannot tell apart": 2**30 + RNG.integers(0, 50, SHAPE, np.int32),
+    "the least int32": -(2**31) + np.arange(np.prod(SHAPE), dtype=np.int32).reshape(SHAPE) % 50,
 }
 
 

@@ -179,3 +179,16 @@ def test_mirrors_get_the_whole_curve_once():
     assert mirror.rows[2].values["note"] == Text("old")
     assert len(scalars(Path("run"))["x"]) == 5
     assert set(fmt.read_manifest(Path("run")).delivered.values()) == {5}
+
+
+def test_a_parent_whose_table_is_cut_gets_a_warning_if_the_fork_reaches_the_cut():
+    with new_tracker(dir="parent") as tracker:
+        for loss in (1.0, 2.0, 3.0):
+            tracker.log({"loss": loss})
+    os.truncate("parent/metrics.csv", os.path.getsize("parent/metrics.csv") - 3)
+    new_tracker(dir="early", fork_from="parent", start_step=1).close()
+    with pytest.warns(
+        JaxLogWarning, match="cut short. The fork leaves it out, and has the rows up to step 2"
+    ):
+        new_tracker(fork_from="parent").close()
+    assert series("loss") == [1, 2]

@@ -33,6 +33,7 @@ BAD_VALUES = [
     (lambda: Log(jnp.ones(2), weight="1"), TypeError, "weight of 'bad' is of type str"),
     (lambda: Log(jnp.ones(2), split=1), ValueError, "'bad' has split=1"),
     (lambda: Log(np.array([2**40, 1]), weight=jnp.ones(2)), ValueError, "'bad'.*do not fit in int32"),
+    (lambda: Log(np.array([2**40]), "max_abs"), ValueError, "'bad'.*int32.*reducers such as.*'max_abs'"),
     (lambda: Log(deleted()), RuntimeError, "'bad' has been deleted.*donated"),
 ]
 
