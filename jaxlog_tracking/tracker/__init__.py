@@ -14,6 +14,7 @@ On the thread that calls the tracker:
 On the tracker's one background thread, which is `worker.py`:
 
 - `windows.py` folds the tapes of a window, a phase or a write into totals, and times them.
+  `weights.py` warns of negative weights among them.
 - `rows.py` makes a row from totals, in the same way for all three. `derived.py` and `monitor.py` add keys to it,
   and `keys.py` checks those that are known only now. `totals.py` carries running totals across rows and resumes.
 - `incidents.py` searches the single steps for spikes and NaNs, and `alarm.py` tells the user of the NaNs.

@@ -23,6 +23,7 @@ from jaxlog_tracking.tracker.monitor import Reading, timings_of_phase, timings_o
 from jaxlog_tracking.tracker.options import Options
 from jaxlog_tracking.tracker.repeated_writes import Replacements, Source, tapes_of
 from jaxlog_tracking.tracker.rows import Draft, RowMaker, RowRequest
+from jaxlog_tracking.tracker.weights import warn_of_negative_weights
 from jaxlog_tracking.tracker.worker import is_ready
 
 _LEAST_SECONDS = 1e-9
@@ -137,6 +138,7 @@ class Windows:
         totals.merge_in_order()
         for calls in fetched:
             self.row_maker.note_order(calls.layout.order, selection)
+            warn_of_negative_weights(calls, self._once)
         for first, last, error in totals.failures:
             steps = f"step {first}" if first == last else f"steps {first} to {last}"
             self._notify(f"The device failed, so values of {steps} are missing from their row: {error}")

@@ -40,14 +40,15 @@ class Log(eqx.Module, Generic[Data]):
     """Marks `data`, any pytree of real numbers, for logging under its path in the enclosing tree.
 
     Args:
-        data: Stored as given. A `Log` inside it uses its own options and none of this one's.
+        data: Stored as given. A `Log` inside it uses its own options and none of this one's. In a train state, start
+            with an array such as `jnp.zeros(())`: with `None` or `0.0`, the step compiles twice.
         reduce: How all elements of all steps in a window become one value: `"mean"`, `"sum"`, `"min"`,
             `"max"`, `"std"`, `"rms"`, `"max_abs"`, `"zero_fraction"`, `"nonfinite_fraction"`, `"last"`, `"rate"`,
             `"total"`, `"median"`, a percentile such as `"p99"`, `"histogram"`, `"log_histogram"`, `"checksum"` or a
             `Reducer`. `"norm"` is the mean of each call's own norm. A tuple gives a key for each. `"merge"` is for
             metric objects that have `merge` and `compute`.
         weight: A scalar, or an array of each leaf's rank that broadcasts against it. Booleans are a mask.
-            Elements of weight 0 do not count, even if they are NaN.
+            Elements of weight 0 do not count, even if they are NaN. Only sums and means make sense of a negative one.
         split: An axis on which each index gets a key of its own.
 
     Examples:

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlog_tracking import JaxLogError, JaxLogTracker, Log, Text
-from tests.tracker.helpers import compilations, rows
+from jaxlog_tracking import JaxLogError, JaxLogTracker, JaxLogWarning, Log, Text
+from tests.tracker.helpers import compilations, row_of, rows
 
 
 def deleted():
@@ -118,3 +118,19 @@ def test_too_many_keys_are_refused_before_compiling():
             with pytest.raises(ValueError, match="the limit is 20,000"):
                 tracker.log(tree)
     assert not compiled
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "reduce"),
+    [
+        (2.0, -1, "rms"),
+        (np.arange(2.0), np.array([1, -2]), "median"),
+        (np.arange(2.0), np.float32([1, -2]), "std"),
+    ],
+)
+@pytest.mark.parametrize("place", [lambda x: x, jnp.asarray], ids=["host", "device"])
+def test_a_negative_weight_gets_a_warning_unless_the_result_is_a_sum(x, weight, reduce, place):
+    x, weight = place(x), place(weight)
+    assert row_of(Log(x, "sum", weight=weight)) == {"value": -2}
+    with pytest.warns(JaxLogWarning, match=f"Negative weights make '{reduce}' meaningless, and 'bad' had"):
+        row_of({"bad": Log(x, reduce, weight=weight), "good": Log(x, reduce, weight=abs(weight))})
