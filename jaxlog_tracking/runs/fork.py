@@ -89,10 +89,10 @@ class Fork:
         ends = self.inspect()
         assert self._step is not None
         for source in dict.fromkeys(self._sources()):
-            if _is_torn(source) and self._step >= (end := rewind.find_progress(source, None).count):
+            if _is_torn(source) and self._step >= (last := rewind.find_progress(source, None).count):
                 notify(
                     f"The table of {self._path_of(source)} ends in a line without a line break, which may be cut "
-                    f"short. The fork leaves it out, and has the rows up to step {end}."
+                    f"short. The fork leaves it out, and has the rows up to step {last}."
                 )
         fmt.write_whole(dir / fmt.FORKING_FILE, b"")
         try:
