@@ -7,7 +7,7 @@ import sys
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -180,19 +180,52 @@ def _edges(node: object) -> Iterator[_Edge]:
         yield from _members(node)
 
 
+def _far_edges(node: object) -> Iterator[_Edge]:
+    """As `_edges`, and also to the members of an object's class, and of the classes and modules that code names."""
+    edges = list(_edges(node))
+    yield from edges
+    if isinstance(node, types.FunctionType):
+        names, holders = set(_names_in(node.__code__)), [edge.child for edge in edges]
+        for holder in holders:
+            for edge in (edge for edge in _shared_members(holder) if edge.name in names):
+                yield edge
+                if not any(edge.child is each for each in holders):
+                    holders.append(edge.child)
+    elif isinstance(node, staticmethod | classmethod | property):
+        yield from _attributes(node, "__func__", "fget")
+    else:
+        yield from _shared_members(type(node))
+
+
+def _shared_members(holder: object) -> Iterator[_Edge]:
+    """Those of a class with its bases, or of a module, unless it is a library's."""
+    owners: list[tuple[object, object]] = []
+    if isinstance(holder, type):
+        owners = [(base, base.__module__) for base in holder.__mro__]
+    elif isinstance(holder, types.ModuleType):
+        owners = [(holder, holder.__name__)]
+    for owner, module in owners:
+        if str(module).partition(".")[0] not in _LIBRARIES:
+            yield from _members(vars(owner))
+
+
 class Reach:
     """The ways from `roots` to cells, kept so that a change to them is found without another walk.
+
+    Args:
+        is_far: Whether the ways may lead through classes and modules, which makes the walk much longer. A name that
+            is computed, as for `getattr`, is not followed into a module, so a cell replaced there goes unseen.
 
     Attributes:
         wiring: Equal for two of these if the same paths lead to the same cells.
     """
 
-    def __init__(self, roots: Sequence[object]) -> None:
-        self._roots, self._latest = tuple(roots), State._latest[0]
+    def __init__(self, roots: Sequence[object], is_far: bool = False) -> None:
+        self._roots, self._latest, self.is_far = tuple(roots), State._latest[0], is_far
         paths: dict[int, _Path] = {id(self._roots): ()}
         incoming = defaultdict(list)
         pending = []
-        for node, edge, is_new in _walk(self._roots, _edges):
+        for node, edge, is_new in _walk(self._roots, _far_edges if is_far else _edges):
             incoming[id(edge.child)].append((node, edge))
             if is_new:
                 paths[id(edge.child)] = (*paths[id(node)], edge.name)
@@ -213,6 +246,10 @@ class Reach:
                     self._sizes[id(edge.holder)] = edge.holder, len(edge.holder)
                 pending.append(node)
         self.wiring = frozenset(wiring)
+
+    def covering(self, cells: Iterable[State]) -> "Reach":
+        """This one, or a far one if it misses any of these cells."""
+        return self if self.is_far or self.cells.issuperset(cells) else Reach(self._roots, is_far=True)
 
     def is_current(self, roots: Sequence[object]) -> bool:
         return (

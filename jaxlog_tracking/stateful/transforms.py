@@ -60,7 +60,10 @@ def jit(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Compile `fn`, which may read and assign cells. It also works as a decorator on a method.
 
     Arrays and Python numbers, in arguments and in cells, are traced; bools, strings and other objects are
-    static. A call that raises changes no cell.
+    static, and so are the numbers in an Equinox module's fields. A call that raises changes no cell.
+
+    The first call traces `fn` twice, once to find its cells, and compiles once. A later call compiles again only
+    if a shape, a dtype or a static value has changed, or a cell has been replaced, added or removed.
 
     Examples:
         >>> from jaxlog_tracking import stateful
@@ -95,7 +98,9 @@ def grad(
     """A function that runs `fn` and returns its gradients for the cells in `wrt`, under the same keys.
 
     The gradient is for the value that the cell had before the call. Cells that `fn` assigns keep their new
-    values. With `has_aux`, `fn` returns `(loss, aux)` and the result is `(gradients, aux)`.
+    values. With `has_aux`, `fn` returns `(loss, aux)` and the result is `(gradients, aux)`. Leaves that are not
+    floating-point get `None`. If `fn` reads cells inside a scan, put `stateful.jit` around this, or each call
+    compiles again.
 
     Examples:
         >>> from jaxlog_tracking import stateful
@@ -425,7 +430,7 @@ class CellFunction:
         key, roots = tuple(map(Static, objects)), (self.__wrapped__, *objects)
         known = self._known.get(key)
         if known is None or not known.reach.is_current(roots):
-            reach = Reach(roots)
+            reach = Reach(roots, is_far=known is not None and known.reach.is_far)
             if known is None or known.reach.wiring != reach.wiring:
                 known = self._known[key] = _Known(reach)
             known.reach = reach
@@ -438,6 +443,7 @@ class CellFunction:
         touched = dict.fromkeys([*cells_in.only_written, *sandbox.touched()])
         only_written = tuple(cell for cell in touched if cell not in read and cell not in copies)
         known = self._known_for(nodes)
+        known.reach = known.reach.covering((*read, *only_written))
         if operand and (tuple(read), only_written) == (cells_in.read, cells_in.only_written):
             known.attempts = 0
             return

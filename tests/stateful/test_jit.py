@@ -1,7 +1,7 @@
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -102,6 +102,28 @@ def test_a_cell_replaced_between_calls_is_followed(route):
     assert call() == 9
     net.parts.append(spare)
     assert call() == 10.5 + 6
+
+
+@pytest.mark.parametrize(
+    "way", ["self.shared", "Model.shared", "module.inner.shared", "self.find()", "self.found"]
+)
+def test_so_is_one_behind_a_class_a_module_or_another_methods_globals(way):
+    module, inner = ModuleType("module"), ModuleType("inner")
+    module.inner, variables = inner, {"module": module, "__name__": "model", "traces": []}
+    source = f"""
+class Model:
+    def find(self): return hidden
+    found = property(find)
+    def step(self): traces.append(1); return {way}.value
+"""
+    exec(source, variables)
+    step = stateful.jit(variables["Model"]().step)
+    for value in (1.0, 2.0, 3.0):
+        variables["Model"].shared = inner.shared = variables["hidden"] = State(value)
+        assert step() == value
+        State(0.0)
+        variables["traces"].clear()
+        assert (step(), variables["traces"]) == (value, [])
 
 
 def test_a_cell_added_between_calls_is_followed_and_others_cost_no_trace():
