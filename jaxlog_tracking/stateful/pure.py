@@ -337,7 +337,15 @@ class _Sharing:
 def get_pure_function(f: Callable[..., Any]) -> PureFunction:
     """Expose the arrays behind `f`: a function (it has none), a bound method or a callable object.
 
-    The object holds cells, or is an Equinox module, a Flax NNX module or an `EditableModule`.
+    The parameters depend on the object:
+
+    - If it holds cells, they are the arrays and numbers in those. Restoring also undoes what the function assigned.
+    - An Equinox module is never changed, so call the pure function and not the module.
+    - Of a Flax NNX module, they are the arrays in its variables. Updates during a swap, such as those of batch
+      statistics, are dropped.
+    - An `EditableModule` lists them in `getparamnames`.
+
+    Integer arrays and random keys are parameters too, so `jax.grad` may need `allow_int=True`.
 
     Examples:
         >>> import jax

@@ -26,10 +26,13 @@ callback_p.multiple_results = True
 def debug_callback(callback: Callable[..., Any], *args: Any, ordered: bool = False, **kwargs: Any) -> None:
     """Call `callback(*args, **kwargs)` on the host, with the pytrees rebuilt around NumPy arrays.
 
-    With `ordered=True` calls arrive in program order, which JAX supports on one device only.
+    With `ordered=True` calls arrive in program order, which JAX supports on one device only. It slows every
+    call, and does not count as `record` does: it also runs in a branch that a lane does not take, once for a constant
+    in a differentiated `scan`, and again in a recomputation under `jax_remat3`.
 
-    In a jaxpr this is an equation of the primitive named `"jaxlog_debug_callback"`. An interpreter may
-    replace each operand by any pytree, which then reaches `callback` in that operand's place:
+    It is for jaxpr interpreters that run on richer values, as in `integrations/test_scaled_arrays.py`. In a
+    jaxpr this is an equation of the primitive named `"jaxlog_debug_callback"`. An interpreter may replace each
+    operand by any pytree, which then reaches `callback` in that operand's place:
     `debug_callback(eqn.params["callback"], *operands, ordered=eqn.params["ordered"])`.
 
     Examples:

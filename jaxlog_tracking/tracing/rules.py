@@ -198,6 +198,7 @@ def _stacked(record: Recorded, scanned: range, loop: InLoop) -> Recorded:
 
 @rule("while")
 def _while(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
+    """JAX 0.10 removes nothing unused from a `while_loop`, so there a key that is excluded is still computed."""
     test, body = with_partials(params["cond_jaxpr"]), with_partials(params["body_jaxpr"])
     test_consts, body_consts = params["cond_nconsts"], params["body_nconsts"]
     carried = range(test_consts + body_consts, len(operands))
@@ -444,7 +445,10 @@ def _hides_lanes(index: Any, params: Params) -> bool:
 
 
 def _differentiated_per_lane(cond: Callable[..., list[Any]], operands: Sequence[Any]) -> list[Any]:
-    """Run the `cond` in a `custom_vjp`, so that JAX differentiates it first and applies `vmap` afterwards."""
+    """Run the `cond` in a `custom_vjp`, so that JAX differentiates it first and applies `vmap` afterwards.
+
+    JAX then refuses forward mode. `jnp.where` and `weight=` can take the place of the `cond`.
+    """
     call = jax.custom_vjp(cond)
     call.defvjp(lambda *args: jax.vjp(cond, *args), lambda pullback, cotangents: pullback(cotangents))
     with without_flag("jax_custom_vjp3"):  # That kind applies `vmap` at once, which would lead back here.
