@@ -27,6 +27,7 @@ def test_all_contestants_give_the_same_means(capsys, tmp_path):
             "incidents",
             "large_arrays",
             "scan",
+            "profile",
             *(() if nnx else ("--skip", "nnx.MultiMetric")),
         ]
     )

@@ -92,9 +92,9 @@ class TreePacker:
         pick, chosen, routes = latest[1]
         leaves.append(label)
         pushes = self._dispatch(chosen, routes, pick(leaves), window, capacity)
-        for push in pushes:
-            if push.layout.admitted_by is not window.book:
-                window.book.admit(push.layout)
+        for layout, _, _, _, _ in pushes:
+            if layout.admitted_by is not window.book:
+                window.book.admit(layout)
         return pushes
 
     def _learn(self, key: tuple[bool, PyTreeDef], tree: PyTree, leaves: Sequence[object]) -> _Structure:
@@ -192,7 +192,7 @@ class _Route:
                 pushes = self._pack_by_placement(leaves, window)
         if self._on_host:
             values = marked_values(self._on_host, leaves, self._replicas)
-            pushes.append(Push(pack(values, None, self._selection, self._replicas).layout))
+            pushes.append(_host_push(pack(values, None, self._selection, self._replicas).layout))
         if len(pushes) > 1:
             _check_no_collisions(pushes)
         return pushes
@@ -285,7 +285,7 @@ class _PackFunction:
 
     def __call__(self, leaves: Sequence[object], window: Window) -> Push:
         if self._host_layout is not None:
-            return Push(self._host_layout, self._host_values(leaves))
+            return _host_push(self._host_layout, self._host_values(leaves))
         operands: Sequence[Any] = self._operands(leaves)
         if self._to_transfer:
             operands = list(operands)
@@ -307,7 +307,7 @@ class _PackFunction:
             before, (after, layout) = dispatch_again(
                 error, lambda tape: self._push(tape, *operands), before, operands
             )
-        return Push(layout, self._host_values(leaves) if self._stand_ins else (), self._writer, before, after)
+        return layout, self._host_values(leaves) if self._stand_ins else (), self._writer, before, after
 
     def _check_not_deleted(self, operands: Sequence[Any]) -> None:
         for operand, key in zip(operands, self._keys.values(), strict=True):
@@ -316,6 +316,11 @@ class _PackFunction:
                     f"{key!r} has been deleted, most likely because it was donated to a jitted function. "
                     "Log a state before you pass it to the next step."
                 ) from None
+
+
+def _host_push(layout: Layout, host_values: tuple[Any, ...] = ()) -> Push:
+    """For values that are all on the host."""
+    return layout, host_values, None, None, None
 
 
 def _remember(cache: dict[Key, Item], key: Key, item: Item) -> Item:
@@ -377,6 +382,6 @@ def _with_weights_beside_values(sites: Sequence[Site], leaves: Sequence[object])
 
 def _check_no_collisions(pushes: Sequence[Push]) -> None:
     claims = KeyClaims()
-    for push in pushes:
-        for key, path in push.layout.paths.items():
+    for layout, *_ in pushes:
+        for key, path in layout.paths.items():
             claims.claim(key, path)

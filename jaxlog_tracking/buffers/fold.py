@@ -317,9 +317,8 @@ class Totals:
             return tape.calls, np.asarray(tape.array).reshape(self.replicas.size, -1)
         except RuntimeError as error:
             count, words = next(_readable_fallbacks(tape), (0, np.zeros(0, np.uint32)))
-            self.failures += [
-                (call.step, tape.calls[-1].step, error) for call in tape.calls[count : count + 1]
-            ]
+            if lost := [step for _, step, _, _ in tape.calls[count:]]:
+                self.failures.append((lost[0], lost[-1], error))
             return tape.calls[:count], words.reshape(self.replicas.size, words.size // self.replicas.size)
 
     def add_groups(self, calls: FetchedCalls, groups: Iterable[KeyGroup], local: bool = False) -> None:

@@ -516,24 +516,6 @@ def _stack(*arrays: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _nested_stack(*arrays: jax.Array) -> jax.Array:
-    """`jnp.stack(arrays)`, written as a stack of short stacks.
-
-    On a CPU, XLA fuses those into one loop with the code that computes the arrays. A plain stack leaves a kernel for
-    each array, which is many times slower to compile and to run. Selects would fuse too, but they count as
-    arithmetic, and XLA hands a program with over 1,000 operations to another thread, which doubles a tiny step's time.
-    """
-
-    def stack(arrays: Sequence[jax.Array]) -> jax.Array:
-        return _concatenate(*(lax.expand_dims(array, [0]) for array in arrays))
-
-    size = min(len(arrays), _MOST_FUSED)
-    padded = [*arrays, *[lax.full_like(arrays[0], 0)] * (-len(arrays) % size)]
-    nested = stack([stack(padded[start : start + size]) for start in range(0, len(padded), size)])
-    return nested.reshape(len(padded), *arrays[0].shape)[: len(arrays)]
-
-
-@jax.jit
 def _select(*arrays: jax.Array) -> jax.Array:
     """`jnp.stack(arrays)`, written as a binary tree of selects.
 
@@ -549,3 +531,20 @@ def _select(*arrays: jax.Array) -> jax.Array:
         chosen = [lax.select(is_odd, odd, even) for even, odd in pairs]
         options, bit = chosen + options[2 * len(chosen) :], 2 * bit
     return options[0]
+
+
+@jax.jit
+def _nested_stack(*arrays: jax.Array) -> jax.Array:
+    """`jnp.stack(arrays)`, written as a stack of short stacks, which fuses as `_select` does.
+
+    It has no arithmetic. That matters to a tiny step, since XLA hands a program of 1,000 operations or more to another
+    thread on a CPU. For all but scalars, it takes twice as long to compile.
+    """
+
+    def stack(arrays: Sequence[jax.Array]) -> jax.Array:
+        return _concatenate(*(lax.expand_dims(array, [0]) for array in arrays))
+
+    size = min(len(arrays), _MOST_FUSED)
+    padded = [*arrays, *arrays[-1:] * (-len(arrays) % size)]
+    nested = stack([stack(padded[start : start + size]) for start in range(0, len(padded), size)])
+    return nested.reshape(len(padded), *arrays[0].shape)[: len(arrays)]

@@ -13,7 +13,7 @@ to `fold`. Its `KeyBook` checks the keys. Nothing here waits for the device.
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -41,23 +41,20 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-class Call(NamedTuple):
-    """What the host knows of one call whose words are on a tape."""
+# Each step makes one of these two and unpacks it. As named tuples they would add a twentieth to a tiny step's time.
 
-    layout: Layout
-    step: int  # the count of steps at the time, whatever label the row will show
-    serial: int  # orders the calls within one step
-    host_values: tuple[Any, ...] = ()  # the Python and NumPy numbers, which never went to the device
+Call: TypeAlias = tuple[Layout, int, int, tuple[Any, ...]]
+"""What the host knows of one call whose words are on a tape: `(layout, step, serial, host_values)`.
 
+`step` is the count of steps at the time, whatever label the row will show, and `serial` orders the calls within one
+step. `host_values` are the Python and NumPy numbers, which never went to the device.
+"""
 
-class Push(NamedTuple):
-    """The outcome of one dispatch, with the tape's array before and after. Values all on the host have no writer."""
+Push: TypeAlias = tuple[Layout, tuple[Any, ...], "TapeWriter | None", Array, Array]
+"""The outcome of one dispatch: `(layout, host_values, writer, before, after)`.
 
-    layout: Layout
-    host_values: tuple[Any, ...] = ()
-    writer: "TapeWriter | None" = None
-    before: jax.Array | None = None
-    after: jax.Array | None = None
+The last two are versions of the tape's array. If all values are on the host, there is neither a writer nor an array.
+"""
 
 
 @dataclass(slots=True)
@@ -266,12 +263,10 @@ class Window:
             elif held and not held % tape.fallback_every:
                 tape.fallbacks[held] = before
             self._serial = serial = self._serial + 1
-            # `Call(...)` runs Python code, which would be a good part of the cost of logging a step.
-            call = tuple.__new__(Call, (layout, step, serial, host_values))
             # Python handles signals only around calls and loops, so a Ctrl-C cannot come between these lines.
             tape.array = after
             tape.free_words = free_words = tape.free_words - width
-            tape.calls.append(call)
+            tape.calls.append((layout, step, serial, host_values))
             if free_words < width or held + 1 >= MAX_CALLS:
                 self.crowded = True
 
@@ -296,12 +291,6 @@ class Window:
         """Note a call for each step, whose words are on the host already. `words` has the axes (replica, word)."""
         first, self._serial = self._serial + 1, self._serial + len(steps)
         same = itertools.repeat
-        calls = list(
-            map(
-                tuple.__new__,
-                same(Call),
-                zip(same(layout), steps, itertools.count(first), same(())),
-            )
-        )
+        calls: list[Call] = list(zip(same(layout), steps, itertools.count(first), same(())))
         self.tapes.append(Tape(None, words, calls=calls))
         self.crowded = True

@@ -77,14 +77,11 @@ class TrackedFunction:
             result = self._cells.store(result, written, args, kwargs)
         if mutables is not None:
             mutables.update(changes)
-        pushes: tuple[Push, ...] = ()
-        if window is not None:
-            if layout.admitted_by is not window.book:
-                window.book.admit(layout)
-            # `Push(...)` runs Python code, which would be a good part of the cost of logging a step.
-            pushes = (tuple.__new__(Push, (layout, (), program.writer, before, after)),)
+        if window is not None and layout.admitted_by is not window.book:
+            window.book.admit(layout)
         if target is not None:
-            lifecycle.commit(target, pushes, self._advance)
+            push: Push = layout, (), program.writer, before, after
+            lifecycle.commit(target, (push,) if window else (), self._advance)
         return result
 
     def lower(self, *args: Any, **kwargs: Any) -> "_Lowered":

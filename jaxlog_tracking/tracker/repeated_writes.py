@@ -126,7 +126,7 @@ def tapes_of(write: CompiledWrite, replicas: Replicas, once: Once) -> Iterator[t
                 "they are combined."
             )
         words = np.concatenate([run.words for run in own], -1)
-        calls = [Call(run.layout, write.step, serial) for serial, run in enumerate(own, 1)]
+        calls: list[Call] = [(run.layout, write.step, serial, ()) for serial, run in enumerate(own, 1)]
         if len(having) == replicas.size:
             yield None, Tape(None, words, calls=calls)
         else:

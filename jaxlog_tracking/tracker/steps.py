@@ -76,7 +76,7 @@ class Steps:
                 if self._waits_for_rows:
                     earlier = self.rows, self.worker.mark()
                 ended = self._ends.get(step)
-                is_timed = ended is not None or (pushes and pushes[0].after is not None)
+                is_timed = ended is not None or any(after is not None for *_, after in pushes[:1])
                 self._end_window(None if is_timed else fence(), ended)
             elif window.crowded:
                 self._fold(window, self.windows.fold)
@@ -140,7 +140,7 @@ class Steps:
             if self.closed and not self.worker.is_current:
                 raise JaxLogRuntimeError(_OVERTAKEN)
             # The row shows the latest label, and comes after the writes in earlier steps. Both are still on tapes.
-            layouts = (tape.calls[-1].layout for tape in self.window.tapes if tape.calls)
+            layouts = (layout for tape in self.window.tapes for layout, *_ in tape.calls[-1:])
             if any(layout.label or layout.writes for layout in layouts):
                 self._fold(self.window, self.windows.fold)
             self.worker.submit(functools.partial(make, request=self._request(self.count)), window)

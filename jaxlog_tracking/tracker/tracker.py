@@ -267,8 +267,8 @@ class JaxLogTracker:
         pushes = self._write_packers[options.replicas if replica is None else NO_REPLICAS](
             numbers, step, window, 1
         )
-        for push in pushes if media else ():
-            for key, path in push.layout.paths.items():
+        for layout, *_ in pushes if media else ():
+            for key, path in layout.paths.items():
                 claims.claim(key, path)
         window.book.add_run_keys({key: source for key, (source, _) in media.items()})
         window.add(pushes, 0)

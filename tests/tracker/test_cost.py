@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlog_tracking import JaxLogTracker, Log
-from jaxlog_tracking.buffers import dispatch, fold
+from jaxlog_tracking import JaxLogTracker, Log, record
+from jaxlog_tracking.buffers import dispatch, fold, pack
 from tests.tracker.helpers import compilations, rows, run_script, slowly
 
 
@@ -63,6 +63,37 @@ def test_one_compilation_one_tree_walk_and_one_transfer_per_window(monkeypatch, 
         for i, tree in enumerate(trees):
             tracker.log(tree, step=i)
     assert (len(compiled), len(calls["_learn"]), len(calls["add"])) == (1, 1, 3)
+
+
+def test_old_versions_of_the_tape_are_dropped_while_the_device_keeps_up():
+    with JaxLogTracker(every=100) as tracker:
+        step, x = tracker.jit(lambda x: record("x", x) + 1), jnp.float32(0)
+        for _ in range(40):
+            x = step(x).block_until_ready()
+        [tape] = tracker._lifecycle.steps.window.tapes
+        assert len(tape.fallbacks) < 3
+    assert rows(tracker) == {40: {"x": 19.5}}
+
+
+@pytest.mark.parametrize("count", [1, 8, 9, 100])
+def test_stacking_computed_scalars_keeps_their_bits_and_does_no_arithmetic(count):
+    bits = np.random.default_rng(0).integers(0, 2**32, count, np.uint32)
+    bits[-1] = 0x7FC00123  # a NaN with a payload
+    scalars = list(bits.view(np.float32))
+    stack = jax.jit(lambda scalars: pack.stack_arrays(scalars, True)).lower(scalars).compile()
+    np.testing.assert_array_equal(np.asarray(stack(scalars)).view(np.uint32), bits)
+    assert not stack.cost_analysis().get("flops")
+
+
+@pytest.mark.parametrize("tapes", [1, 2])
+def test_means_of_float32_scalars_are_taken_in_float64(tapes):
+    values = np.array([[2.0**24, 3e38], [1, 3e38], [1, 3e38], [-(2.0**24), 1e38]], np.float32)
+    with JaxLogTracker(every=4) as tracker:
+        for at, (a, b) in enumerate(values):
+            # A further key makes another program, which has a tape of its own.
+            more = {"c": jnp.float32(at)} if at % tapes else {}
+            tracker.log({"a": jnp.asarray(a), "b": jnp.asarray(b), **more})
+    assert [tracker.latest[key] for key in "ab"] == values.mean(0, np.float64).tolist()
 
 
 @pytest.mark.guarantee

@@ -159,19 +159,22 @@ tracker.log(one)
 
 
 @pytest.mark.guarantee
-def test_steps_before_a_failure_on_the_device_are_kept():
+@pytest.mark.parametrize("lag", [1, 10_000_000], ids=["the device keeps up", "the device is behind"])
+def test_steps_before_a_failure_on_the_device_are_kept(lag):
     tracker = JaxLogTracker(every=100)
     pair = jax.jit(lambda x: eqx.error_if(x, x < 0, "negative"))
-    for x in (1.0, 3.0):
-        tracker.log({"x": slowly(jnp.float32(x), 1)})
+    tracker.log({"x": slowly(jnp.float32(1), 1)})
+    tracker.log({"x": slowly(jnp.float32(2), 1)})
+    tracker.log({"x": slowly(jnp.float32(3), lag)})
+    tracker.log({"x": slowly(jnp.float32(6), 1)})
     # JAX remembers a failed callback for its thread, which later tests would inherit.
     with ThreadPoolExecutor(1) as pool:
         failing = pool.submit(lambda: pair(slowly(jnp.float32(-1), 30_000_000)))
     if failing.exception():
         tracker.close()
         pytest.skip("This JAX waits for a program with a callback, so the failure never reaches the tracker.")
-    with pytest.warns(JaxLogWarning, match="The device failed, so values of step 3 are"):  # noqa: PT031
+    with pytest.warns(JaxLogWarning, match="The device failed, so values of step 5 are"):  # noqa: PT031
         tracker.log({"x": failing.result()})
         tracker.flush()
     tracker.log({"x": slowly(jnp.float32(5), 1)})
-    assert rows(tracker) == {3: {"x": 2}, 4: {"x": 5}}
+    assert rows(tracker) == {5: {"x": 3}, 6: {"x": 5}}
