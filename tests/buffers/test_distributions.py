@@ -143,7 +143,8 @@ def test_quantiles_of_one_value_share_their_words():
             step = tracker.jit(
                 lambda x: {"log": Log(x, reduce), "loop": jax.lax.map(lambda x: record("x", x, reduce), x)}
             )
-            return step.lower(np.ones((2, 3), np.float32)).out_info[1].width
+            [description] = step.lower(np.ones((2, 3), np.float32)).out_info[1]
+            return description.layout.width
 
     assert width(("median", "p90", "p99")) == width(("p10",))
 
