@@ -218,7 +218,8 @@ class _PlainMeans(NamedTuple):
             return None
         section = group.fields["value"][0]
         is_plain = section.dtype == np.float32 and np.isfinite(numbers[section]).all()
-        return cls(group, numbers) if is_plain else None
+        # A view might keep all the steps of a `log_steps` alive.
+        return cls(group, {section: numbers[section].copy()}) if is_plain else None
 
     @property
     def reducer(self) -> Reducer:

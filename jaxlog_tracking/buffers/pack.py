@@ -59,6 +59,7 @@ _SMALL = 2048
 _CHUNK = 64
 # On a CPU, XLA fuses a concatenation with the code that computes its operands only if there are at most so many.
 _MOST_FUSED = 8
+_MOST_TO_NEST = 512  # scalars; a step that computes more is not tiny
 # The work of `_select` is quadratic in the number of arrays, so it gets few at a time, and only small ones.
 _CHUNK_OF_ARRAYS = 16
 _MOST_TO_SELECT = 256  # elements in each array
@@ -494,7 +495,7 @@ def stack_arrays(arrays: Sequence[jax.Array], computed: bool) -> jax.Array:
     if not computed or arrays[0].size > _MOST_TO_SELECT:
         return _in_chunks(_stack, arrays)
     if arrays[0].size == 1:
-        return _in_chunks(_nested_stack, arrays)
+        return _in_chunks(_nested_stack if len(arrays) <= _MOST_TO_NEST else _select, arrays)
     return _in_chunks(_select, arrays, _CHUNK_OF_ARRAYS)
 
 
@@ -538,7 +539,7 @@ def _nested_stack(*arrays: jax.Array) -> jax.Array:
     """`jnp.stack(arrays)`, written as a stack of short stacks, which fuses as `_select` does.
 
     It has no arithmetic. That matters to a tiny step, since XLA hands a program of 1,000 operations or more to another
-    thread on a CPU. For all but scalars, it takes twice as long to compile.
+    thread on a CPU. It takes a tenth longer to compile for scalars, and twice as long for arrays.
     """
 
     def stack(arrays: Sequence[jax.Array]) -> jax.Array:
