@@ -1,8 +1,9 @@
-"""A real workload: an Equinox language model with its Adam state."""
+"""A real workload: a language model in Equinox or Flax Linen, with its optimiser's state."""
 
 import functools
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -55,19 +56,68 @@ class Transformer(eqx.Module):
         return jax.vmap(self.head)(x)
 
 
-def training(tx, *, width, depth, batch, length, scanned=False, remat=False):
+class LinenMlp(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(x.shape[-1], name="down")(nn.gelu(nn.Dense(4 * x.shape[-1], name="up")(x)))
+
+
+class LinenBlock(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        attention = nn.MultiHeadDotProductAttention(4, name="attention")
+        x += attention(nn.LayerNorm()(x), mask=jnp.tri(x.shape[1], dtype=bool))
+        return x + LinenMlp(name="mlp")(nn.LayerNorm()(x)), None
+
+
+class LinenTransformer(nn.Module):
+    width: int
+    depth: int
+    scanned: bool
+    remat: bool
+
+    @nn.compact
+    def __call__(self, tokens):
+        block = nn.remat(LinenBlock) if self.remat else LinenBlock
+        x = nn.Embed(VOCABULARY, self.width, name="embedding")(tokens)
+        if self.scanned:
+            stack = nn.scan(block, variable_axes={True: 0}, split_rngs={"params": True}, length=self.depth)
+            x, _ = stack(name="blocks")(x, None)
+        else:
+            for layer in range(self.depth):
+                x, _ = block(name=f"blocks_{layer}")(x)
+        return nn.Dense(VOCABULARY, name="head")(x)
+
+
+def language_model(*, width, depth, batch, length, scanned=False, remat=False, library="equinox"):
+    """`(params, loss)`. `loss(params, wrap)` calls `wrap(model)` in the model's place, and gives token losses too."""
+    tokens = jax.random.randint(jax.random.key(1), (batch, length + 1), 0, VOCABULARY)
+    if library == "equinox":
+        params, rest = eqx.partition(Transformer(width, depth, jax.random.key(0), scanned), eqx.is_array)
+
+        def logits(params, wrap):
+            model = wrap(eqx.combine(params, rest))
+            return jax.vmap(lambda sequence: model(sequence, remat))(tokens[:, :-1])
+    else:
+        model = LinenTransformer(width, depth, scanned, remat)
+        params = model.lazy_init(jax.random.key(0), jax.ShapeDtypeStruct((1, length), jnp.int32))["params"]
+
+        def logits(params, wrap):
+            return wrap(model).apply({"params": params}, tokens[:, :-1])
+
+    def loss(params, wrap):
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits(params, wrap), tokens[:, 1:])
+        return losses.mean(), losses
+
+    return params, loss
+
+
+def training(tx, **sizes):
     """`(state, step)`, where the state holds only arrays and `step(state)` gives `(state, token losses)`.
 
     `step(state, wrap)` calls `wrap(model)` in the model's place.
     """
-    params, rest = eqx.partition(Transformer(width, depth, jax.random.key(0), scanned), eqx.is_array)
-    tokens = jax.random.randint(jax.random.key(1), (batch, length + 1), 0, VOCABULARY)
-
-    def loss(params, wrap):
-        model = wrap(eqx.combine(params, rest))
-        logits = jax.vmap(lambda sequence: model(sequence, remat))(tokens[:, :-1])
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
-        return losses.mean(), losses
+    params, loss = language_model(**sizes)
 
     def step(state, wrap=lambda model: model):
         grads, losses = jax.grad(loss, has_aux=True)(state["params"], wrap)

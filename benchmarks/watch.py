@@ -1,159 +1,256 @@
-"""What `watch_optimizer` and `probe` add to a step of a transformer, logging included.
+"""What `probe` and `watch_optimizer` add to a transformer's step and to its first call, logging included.
 
-python -m benchmarks.watch [--only optimizer | probe]
+python -m benchmarks.watch [--sections by_hand growth options]
 """
 
 import argparse
 import functools
-import statistics
+import gc
+import itertools
+import re
 import tempfile
 import time
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
 
-from benchmarks.harness import added, interleave, machine, spread, verdict
-from benchmarks.transformer import training
+from benchmarks import by_hand, transformer
+from benchmarks.harness import interleave, machine, spread, verdict
 from jaxlog_tracking import JaxLogTracker, Log, probe, watch_optimizer
 
-BASELINE, TARGET = "not watched", "default statistics"
-WRAPPERS = {
-    BASELINE: lambda tx: tx,
-    "not watched (control)": lambda tx: tx,
-    TARGET: watch_optimizer,
-    "default statistics, every=10": lambda tx: watch_optimizer(tx, every=10),
-    "histograms, every=10": lambda tx: watch_optimizer(tx, stats=("histogram",), every=10),
-}
-UNPROBED, PROBED = "not probed", "default"
-PROBES = {
-    UNPROBED: lambda model: model,
-    "not probed (control)": lambda model: model,
-    PROBED: probe,
-    "grads=False": functools.partial(probe, grads=False),
-    "only the blocks": functools.partial(probe, modules=["blocks/?"]),
-}
-# Each layout of the model, with the probes that it is measured with.
-LAYOUTS = {
-    "unrolled": ({}, list(PROBES)),
-    "unrolled, remat": ({"remat": True}, [UNPROBED, PROBED]),
-    "scanned, remat": ({"scanned": True, "remat": True}, [UNPROBED, PROBED]),
-}
-STEPS = 10
+SMALL = {"width": 48, "depth": 4, "batch": 8, "length": 64}
+LARGE = {"width": 256, "depth": 4, "batch": 8, "length": 128}
+TINY = {"width": 4, "depth": 2, "batch": 1, "length": 2}
+BARE, HAND, OURS, HEALTH = "bare", "by hand", "tracker.jit", "with health=True"
 
 
-def contestant(tx, tracker, sizes):
-    """A function that runs one logged step, and the number of parameters."""
-    state, step = training(tx, **sizes)
+class FirstCall(NamedTuple):
+    """The seconds of each stage. The interpreter's include measuring and packing what it finds."""
 
-    def logged_step(state):
-        state, losses = step(state)
-        return state, {"loss": Log(losses.mean())}
-
-    compiled = jax.jit(logged_step, donate_argnums=0)
-
-    def run():
-        nonlocal state
-        state, metrics = compiled(state)
-        tracker.log((state, metrics))
-        jax.block_until_ready(state)
-        if tracker.step % STEPS == 0:
-            tracker.flush()
-
-    run()
-    return run, optax.tree.size(state["params"])
+    tracing: float
+    interpreter: float
+    lowering: float
+    xla: float
 
 
-def probing_contestant(wrap, tracker, sizes):
-    """A function that runs one step, the seconds to trace and compile it, and its bytes of temporary memory."""
-    state, step = training(optax.adamw(3e-4), **sizes)
+class Contestant:
+    """A training step. It is the tracker's if it has a `watch` for the optimiser and a `wrap` for the model."""
 
-    def logged_step(state):
-        state, losses = step(state, wrap)
-        return state, {"loss": Log(losses.mean())}
+    def __init__(self, sizes, *, is_by_hand=False, watch=None, wrap=None):
+        tx, self.tracker, self.first_calls = optax.adamw(3e-4), None, []
+        self.is_tracked, self.wrap = watch is not None, wrap or unchanged
+        make = by_hand.training if is_by_hand else transformer.training
+        self.state, self.step = make(watch(tx) if self.is_tracked else tx, **sizes)
 
-    jax.clear_caches()  # Otherwise each contestant would gain from the traces of those before it.
-    start = time.perf_counter()
-    compiled = tracker.jit(logged_step, donate_argnums=0).lower(state).compile()
-    seconds = time.perf_counter() - start
+    def compile(self, stack, window):
+        seconds = {}
 
-    def run():
-        nonlocal state
-        state, _ = jax.block_until_ready(compiled(state))
-        if tracker.step % STEPS == 0:
-            tracker.flush()
+        def step(state):
+            start = time.perf_counter()
+            state, numbers = self.step(state, self.wrap) if self.is_tracked else self.step(state)
+            seconds["tracing"] = time.perf_counter() - start
+            return state, {"loss": Log(numbers.mean())} if self.is_tracked else numbers
 
-    run()
-    return run, seconds, compiled.memory_analysis().temp_size_in_bytes
+        def note(event, duration, **_):
+            seconds[event.rpartition("/")[2]] = duration
 
-
-def new_tracker(stack):
-    folder = stack.enter_context(tempfile.TemporaryDirectory())
-    return stack.enter_context(JaxLogTracker(dir=folder, every=STEPS))
-
-
-def timed(contestants, baseline, rounds):
-    """For each contestant: the share of a step that it adds, and the start of its line in a table."""
-    # Taking turns at each step evens out more noise. Sums over a window then cover `every=10` too.
-    steps = interleave(contestants, rounds * STEPS)
-    seconds = {name: np.reshape(own, (rounds, STEPS)).sum(1).tolist() for name, own in steps.items()}
-    shares, lines = {}, {}
-    for name, times in seconds.items():
-        shares[name] = added(times, seconds[baseline]) / statistics.median(seconds[baseline])
-        step, noise = (1e3 * value / STEPS for value in (statistics.median(times), spread(times)))
-        lines[name] = f"{name:30}{step:10.2f}{noise:8.2f}{shares[name]:8.1%}"
-    return shares, lines
-
-
-def heading(title):
-    return f"{title:30}{'ms a step':>10}{'spread':>8}{'added':>8}"
-
-
-def measure_optimizer(sizes, rounds):
-    contestants = {}
-    with ExitStack() as stack:
-        for name, wrap in WRAPPERS.items():
-            contestants[name], parameters = contestant(wrap(optax.adamw(3e-4)), new_tracker(stack), sizes)
-        shares, lines = timed(contestants, BASELINE, rounds)
-    print(heading(f"{parameters:,} parameters"), *lines.values(), sep="\n")
-    print(verdict("share of a step that default statistics add", shares[TARGET], 0.05))
-
-
-def measure_probe(sizes, rounds, layout):
-    options, names = LAYOUTS[layout]
-    contestants, compiling, memory = {}, {}, {}
-    with ExitStack() as stack:
-        for name in names:
-            contestants[name], compiling[name], memory[name] = probing_contestant(
-                PROBES[name], new_tracker(stack), sizes | options
-            )
-        shares, lines = timed(contestants, UNPROBED, rounds)
-    print(f"\n{heading(layout)}{'compile, s':>12}{'temporary MB':>14}")
-    for name, line in lines.items():
-        print(f"{line}{compiling[name]:12.2f}{memory[name] / 1e6:14.1f}")
-    print(verdict("share of a step that probe adds", shares[PROBED], 0.1))
-    print(verdict("compile time with probe / without", compiling[PROBED] / compiling[UNPROBED], 2))
-    if options.get("remat"):
-        # A block's modules return 11 arrays in float32: 9 of its width, one of 4 times that, and 4 heads' weights.
-        of_block = 4 * sizes["batch"] * sizes["length"] * (13 * sizes["width"] + 4 * sizes["length"])
-        print(
-            verdict("added memory / one block's outputs", (memory[PROBED] - memory[UNPROBED]) / of_block, 1)
+        if self.is_tracked:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            self.tracker, self.window = stack.enter_context(JaxLogTracker(dir=folder, every=window)), window
+        # Otherwise each contestant would gain from the traces of those before it, and pay for their garbage.
+        jax.clear_caches()
+        gc.collect()
+        gc.freeze()
+        jax.monitoring.register_event_duration_secs_listener(note)
+        start = time.perf_counter()
+        lowered = (self.tracker or jax).jit(step, donate_argnums=0).lower(self.state)
+        middle = time.perf_counter()
+        self.compiled = lowered.compile()
+        end = time.perf_counter()
+        jax.monitoring.unregister_event_duration_listener(note)
+        gc.unfreeze()
+        tracing, lowering = seconds["tracing"], seconds["jaxpr_to_mlir_module_duration"]
+        self.first_calls.append(
+            FirstCall(tracing, middle - start - tracing - lowering, lowering, end - middle)
         )
+
+    def __call__(self):
+        self.state, numbers = jax.block_until_ready(self.compiled(self.state))
+        if self.tracker is not None and self.tracker.step % self.window == 0:
+            self.tracker.flush()
+        return numbers
+
+    @property
+    def kernels(self):
+        """The fusions in its program, and how many of them are in branches, which a healthy step does not take."""
+        blocks = self.compiled.as_text().split("\n\n")
+        branches = set(
+            re.findall(r"%[\w.]+", " ".join(re.findall(r"branch_computations=\{.*?\}", "".join(blocks))))
+        )
+        counts = {block.split()[0]: block.count(" fusion(") for block in blocks if block.strip()}
+        return sum(counts.values()), sum(counts.get(name, 0) for name in branches)
+
+
+def unchanged(model):
+    return model
+
+
+def watching(sizes, **options):
+    split = {"blocks/*": 0} if sizes.get("scanned") else None
+    return Contestant(sizes, watch=functools.partial(watch_optimizer, split=split, **options), wrap=probe)
+
+
+def check_agreement(hand, ours):
+    """The first step of both must give the same numbers. Only the tracker leaves out the ratio of zeros."""
+    expected = np.asarray(hand())
+    ours()
+    ours.tracker.flush()
+    found = [x for key, x in ours.tracker.latest.items() if key != "step" and not key.startswith("time/")]
+    np.testing.assert_allclose(np.sort(found), np.sort(expected[np.isfinite(expected)]), rtol=1e-3, atol=1e-5)
+
+
+def seconds_per_step(contestants, rounds, window):
+    """A row for each window. The contestants take turns at each step, which evens out most noise."""
+    steps = interleave(contestants, rounds * window)
+    return {name: np.reshape(own, (rounds, window)) for name, own in steps.items()}
+
+
+def step_time(seconds):
+    """The mean over a window of each step's median. That keeps what every window pays once, and drops chance."""
+    return float(np.median(seconds, 0).mean())
+
+
+def step_ratio(own, baseline):
+    return 1 + step_time(own - baseline) / step_time(baseline)
+
+
+def first_call_ratio(own, baseline):
+    return float(np.median(np.sum(own.first_calls, 1) / np.sum(baseline.first_calls, 1)))
+
+
+def compile_in_turns(contestants, stack, args):
+    for round in range(args.first_calls):
+        for each in list(contestants)[:: -1 if round % 2 else 1]:
+            each.compile(stack, args.window)
+
+
+def against_hand(args):
+    for library, layout in itertools.product(args.libraries, args.layouts):
+        sizes = (TINY if args.quick else SMALL) | {"library": library, "scanned": layout == "scanned"}
+        ways = {BARE: Contestant(sizes), HAND: Contestant(sizes, is_by_hand=True), OURS: watching(sizes)}
+        with ExitStack() as stack:
+            compile_in_turns(ways.values(), stack, args)
+            check_agreement(ways[HAND], ways[OURS])
+            if not args.quick:
+                ways |= {HEALTH: watching(sizes, health=True), "tracker.jit (control)": watching(sizes)}
+                for each in list(ways.values())[3:]:
+                    each.compile(stack, args.window)
+            steps = seconds_per_step(ways, args.rounds, args.window)
+        stages = "".join(f"{stage:>12}" for stage in FirstCall._fields)
+        print(
+            f"\n{f'{library}, {layout}':24}{'step, ms':>9}{'spread':>7}{'first call, s':>14}{stages}  kernels"
+        )
+        for name, each in ways.items():
+            stages = "".join(f"{x:12.2f}" for x in np.median(each.first_calls, 0))
+            print(
+                f"{name:24}{1e3 * step_time(steps[name]):9.2f}{1e3 * spread(steps[name].ravel()):7.2f}"
+                f"{np.median(np.sum(each.first_calls, 1)):14.2f}{stages}  {{}} ({{}} in branches)".format(
+                    *each.kernels
+                )
+            )
+        print(verdict("step / by hand", step_ratio(steps[OURS], steps[HAND]), 1.1))
+        print(verdict("first call / by hand", first_call_ratio(ways[OURS], ways[HAND]), 1.1))
+        for name in list(ways)[3:]:
+            print(verdict(f"{name} / tracker.jit", step_ratio(steps[name], steps[OURS]), 1.01), flush=True)
+
+
+def growth(args):
+    depths = (1, 2) if args.quick else (4, 48)
+    for library, layout in itertools.product(args.libraries, args.layouts):
+        sizes = (TINY if args.quick else SMALL) | {"library": library, "scanned": layout == "scanned"}
+        seconds = {}
+        for depth, name in itertools.product(depths, (HAND, OURS)):
+            own = sizes | {"depth": depth}
+            each = Contestant(own, is_by_hand=True) if name == HAND else watching(own)
+            with ExitStack() as stack:
+                each.compile(stack, args.window)
+            seconds[name, depth] = sum(each.first_calls[0])
+        shown = ", ".join(f"{name} with {depth} layers {x:.1f}" for (name, depth), x in seconds.items())
+        print(f"\n{library}, {layout}, seconds of the first call: {shown}")
+        grown = seconds[OURS, depths[1]] / seconds[OURS, depths[0]]
+        print(verdict(f"{depths[1]} layers / {depths[0]}", grown, depths[1] / depths[0]), flush=True)
+
+
+WATCHING = {
+    "not watched": {},
+    "not watched (control)": {},
+    "watch_optimizer": {"watch": watch_optimizer},
+    "health=True": {"watch": functools.partial(watch_optimizer, health=True)},
+    "every=10": {"watch": functools.partial(watch_optimizer, every=10)},
+    "histograms, every=10": {"watch": functools.partial(watch_optimizer, stats=("histogram",), every=10)},
+    "probe": {"wrap": probe},
+    "probe, grads=False": {"wrap": functools.partial(probe, grads=False)},
+    "probe of only the blocks": {"wrap": functools.partial(probe, modules=["blocks/?"])},
+}
+
+
+def options(args):
+    """Each option by itself, on a larger Equinox model."""
+    for layout, names in (
+        ({}, list(WATCHING)),
+        ({"remat": True}, ["not watched", "probe"]),
+        ({"scanned": True, "remat": True}, ["not watched", "probe"]),
+    ):
+        sizes = (TINY if args.quick else LARGE) | layout
+        ways = {name: Contestant(sizes, **{"watch": unchanged} | WATCHING[name]) for name in names}
+        with ExitStack() as stack:
+            for each in ways.values():
+                each.compile(stack, 10)
+            steps = seconds_per_step(ways, args.rounds, 10)
+        title = ", ".join(layout) or f"{optax.tree.size(ways['probe'].state['params']):,} parameters"
+        print(
+            f"\n{title:26}{'step, ms':>9}{'spread':>7}{'added':>8}{'first call, s':>15}{'temporary MB':>14}"
+        )
+        memory = {name: each.compiled.memory_analysis().temp_size_in_bytes for name, each in ways.items()}
+        for name, each in ways.items():
+            print(
+                f"{name:26}{1e3 * step_time(steps[name]):9.2f}{1e3 * spread(steps[name].ravel()):7.2f}"
+                f"{step_ratio(steps[name], steps['not watched']) - 1:8.1%}{sum(each.first_calls[0]):15.2f}"
+                f"{memory[name] / 1e6:14.1f}",
+                flush=True,
+            )
+        if layout:
+            # A block's modules return 11 arrays in float32: 9 of its width, one of 4 times that, and 4 heads' weights.
+            of_block = 4 * sizes["batch"] * sizes["length"] * (13 * sizes["width"] + 4 * sizes["length"])
+            added = memory["probe"] - memory["not watched"]
+            print(verdict("added memory / one block's outputs", added / of_block, 1))
+
+
+SECTIONS = {"by_hand": against_hand, "growth": growth, "options": options}
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in {"width": 256, "depth": 4, "batch": 8, "length": 128, "rounds": 15}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--only", choices=["optimizer", "probe"])
-    sizes = vars(parser.parse_args(argv))
-    rounds, only = sizes.pop("rounds"), sizes.pop("only")
-    print(f"{machine()}; {sizes['batch'] * sizes['length']} tokens a step")
-    if only != "probe":
-        measure_optimizer(sizes, rounds)
-    for layout in () if only == "optimizer" else LAYOUTS:
-        measure_probe(sizes, rounds, layout)
+    choices = {
+        "sections": list(SECTIONS),
+        "libraries": ["linen", "equinox"],
+        "layouts": ["unrolled", "scanned"],
+    }
+    for name, values in choices.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=values, default=values)
+    parser.add_argument("--rounds", type=int, default=8, help="windows that each contestant runs")
+    parser.add_argument(
+        "--window", type=int, default=50, help="steps to a row, beside the same numbers by hand"
+    )
+    parser.add_argument("--first-calls", type=int, default=5, help="how often to compile each of those")
+    parser.add_argument("--quick", action="store_true", help="a tiny model, to see that the benchmark works")
+    args = parser.parse_args(argv)
+    print(machine())
+    for name in args.sections:
+        SECTIONS[name](args)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import chart, logging_cost, scaling, soak
+from benchmarks import chart, logging_cost, scaling, soak, watch
 from examples import broken_run, many_seeds
 from jaxlog_tracking import JaxLogWarning, read_run
 from tests.peers import nnx
@@ -34,6 +34,12 @@ def test_all_contestants_give_the_same_means(capsys, tmp_path):
     assert "tracker.scan / the bare scan" in capsys.readouterr().out
     chart.main(["results.json", "chart.svg"])
     assert "tracker.jit" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.slow
+def test_watching_gives_the_same_numbers_as_by_hand(capsys):
+    watch.main(["--quick", "--sections", "by_hand", "--rounds", "1", "--window", "2", "--first-calls", "1"])
+    assert capsys.readouterr().out.count("first call / by hand") == 4
 
 
 @pytest.mark.slow
