@@ -170,6 +170,24 @@ def test_replicas_of_a_stack_stay_apart(through):
     assert tracker.latest["act_grads/layers/0/mean"] == pytest.approx([15, 2])
 
 
+def test_large_outputs_of_any_scale_and_only_the_chosen_keys():
+    x = np.random.default_rng(0).normal(size=(3, 4096)).astype(np.float32)
+    model = Pair(scale(1e30), Loop(scale(1e-30, 1e-30, 0), scanned))
+    with JaxLogTracker(exclude="act/second/layers/0/rms") as tracker:
+        tracker.jit(lambda model: jax.vmap(probe(model))(x))(model)
+    found = {key: value for key, value in tracker.latest.items() if key.startswith("act/")}
+    factors = {"first/": 1e30, "second/layers/1/": 1e-30, "second/layers/2/": 0, "second/": 0, "": 0}
+    size = np.sqrt(np.mean(np.float64(x) ** 2))
+    assert found == pytest.approx({f"act/{at}rms": size * by for at, by in factors.items()}, rel=1e-6, abs=0)
+
+
+def test_an_output_that_is_only_passed_on_is_measured_once():
+    model = Pair(scale(2), Pair(scale(3), scale(4)))
+    step = collect(jax.grad(lambda model: probe(model)(jnp.ones(4096)).var()))
+    assert len(jax.eval_shape(step, model)[1]) == 10
+    assert str(jax.make_jaxpr(step)(model)).count("name=measure_apart") == 6
+
+
 def test_a_layer_without_arrays_has_a_key_for_each_index_and_a_reversed_scan_keeps_the_indices():
     model = Loop(Pair(scale(2, 3), Square()), functools.partial(scanned, reverse=True))
     _, found = run(jax.grad(lambda model: probe(model, "mean", modules="*/second")(1.0)), model)

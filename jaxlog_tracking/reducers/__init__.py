@@ -3,6 +3,8 @@
 `base` defines the interface, `Reducer`, and `numerics` has the arithmetic that reducers share. The reducers
 themselves are in `moments`, `histogram`, `quantiles`, `checksum` and `merging`. Listing one here gives it a name, in
 `reduce=` and in `stats=` alike. Add that name to the docstring of `Log`, and to the manual.
+
+`power_sums` has the one pass over an array that most of `moments` share, and `together` finishes many arrays at once.
 """
 
 from jaxlog_tracking.errors import suggest

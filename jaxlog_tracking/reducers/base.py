@@ -147,6 +147,10 @@ class Reducer:
                 merged[field_name] = extreme(how, parts, trailing_ones(stack.counted, parts.ndim), (0,))
         return merged
 
+    def is_large(self, shape: tuple[int, ...], axes: Axes) -> bool:
+        """Whether an array of this shape is worth `measure_large`."""
+        return math.prod(shape[axis] for axis in axes) >= LARGE
+
     def measure_large(self, value: jax.Array, weight: jax.Array | None, axes: Axes) -> Fields | None:
         """A shortcut on the device, if there is one: all fields of a large array of floats of up to 32 bits."""
         return None
@@ -424,9 +428,7 @@ def _measure(value: Array, weight: Array | None, reducer: Reducer, keep: Axes) -
     value = value if reducer.reads_bits else as_rounded(value)
     weight = None if weight is None else as_rounded(weight)
     axes = tuple(axis for axis in range(value.ndim) if axis not in keep)
-    is_large = (
-        namespace(value) is jnp and is_float(value) and math.prod(value.shape[axis] for axis in axes) >= LARGE
-    )
+    is_large = namespace(value) is jnp and is_float(value) and reducer.is_large(value.shape, axes)
     is_narrow = value.dtype.itemsize <= 4 and (weight is None or weight.dtype.itemsize <= 4)
     fields = reducer.measure_large(value, weight, axes) if is_large and is_narrow else None
     return Partial(fields or reducer.measure_all(value, weight, axes), reducer)

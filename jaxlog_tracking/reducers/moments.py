@@ -4,9 +4,6 @@ The batched ones reduce on the device in float32, and fold on the host in float6
 `finish` is traced too, for the `.data` of `collect`'s logs and for `watch`.
 """
 
-import functools
-import math
-from collections.abc import Mapping
 from typing import ClassVar, cast
 
 import jax
@@ -15,7 +12,6 @@ import numpy as np
 
 from jaxlog_tracking.reducers.base import Elements, Fields, Reducer, Stack, sum_in, unit_of
 from jaxlog_tracking.reducers.numerics import (
-    LARGEST,
     SMALLEST,
     Array,
     Axes,
@@ -23,7 +19,6 @@ from jaxlog_tracking.reducers.numerics import (
     extreme,
     from_halves,
     is_float,
-    is_on_a_mesh,
     largest_magnitude,
     namespace,
     on_one_cpu,
@@ -31,123 +26,7 @@ from jaxlog_tracking.reducers.numerics import (
     sum_halves,
     widened,
 )
-
-# Sums whose magnitude is in this range have neither overflowed nor lost anything that matters to underflow. If
-# they are outside it, dividing the values by the unit below or above brings them in.
-_SAFE_RANGE = 2.0**-30, 2.0**45
-_OTHER_UNITS = 2.0**-80, 2.0**80
-
-
-class _Unscaled(Elements):
-    """Elements in a unit that is guessed, which saves the pass that finds their peak."""
-
-    def __init__(self, value: jax.Array, weight: jax.Array | None, axes: Axes, unit: Array | None) -> None:
-        self.xp, self.axes, self.raw, self.given_weight, self._unit = jnp, axes, value, weight, unit
-        self.floats, self.weights = value.astype(np.float32), None
-        if weight is None:
-            kept = [size for axis, size in enumerate(value.shape) if axis not in axes]
-            self.common = {"weight": jnp.full_like(value, value.size / math.prod(kept), np.float32, kept)}
-        else:
-            self.weights = jnp.broadcast_to(weight, value.shape).astype(np.float32)
-            self.common = {"weight": _total_weight(weight, value.shape, axes)}
-
-    def scaled(self) -> Array:
-        if self._unit is None:
-            return self.floats
-        self._unit = _twin(self._unit)
-        return self.floats * self.spread(1 / self._unit)
-
-    def weighted(self, terms: Array) -> Array:
-        if self.given_weight is not None and self.given_weight.dtype == bool:
-            return jnp.where(self.given_weight, terms, 0)
-        return super().weighted(terms)
-
-
-def _total_weight(weight: jax.Array, shape: tuple[int, ...], axes: Axes) -> jax.Array:
-    weight = weight.reshape(weight.shape or (1,) * len(shape))
-    repeats = math.prod(shape[axis] // weight.shape[axis] for axis in axes)
-    kept = [size for axis, size in enumerate(shape) if axis not in axes]
-    axis = max(axes, key=lambda axis: weight.shape[axis])
-    if weight.dtype == bool and not is_on_a_mesh(weight):
-        # A CPU would first widen the whole mask. So it is counted in bytes, in groups too small to overflow one.
-        length = weight.shape[axis]
-        group = next(size for size in range(255, 0, -1) if length % size == 0)
-        grouped = weight.astype(np.uint8).reshape(
-            *weight.shape[:axis], group, length // group, *weight.shape[axis + 1 :]
-        )
-        weight = grouped.sum(axis, dtype=np.uint8)
-    return jnp.broadcast_to(weight.sum(axes, dtype=np.float32) * float(repeats), kept)
-
-
-def _twin(x: Array) -> Array:
-    """The same finite number, which XLA takes for another. It stores an array whole if two sums share it."""
-    return x + 0 * x
-
-
-class Moments(Reducer):
-    """A reducer whose fields are sums of powers of the values.
-
-    A large array is summed as it is, in one pass. Only if that leaves the safe range, which it also does if an
-    element is not finite, is it summed again in another unit.
-    """
-
-    batched = True
-    powers: ClassVar[Mapping[str, int]]  # for each field, the power of the values that it grows with
-
-    def measure_large(self, value: jax.Array, weight: jax.Array | None, axes: Axes) -> Fields:
-        is_plain = weight is None or weight.dtype == bool  # Other weights have a range of their own to mind.
-
-        def in_unit(value: jax.Array, unit: Array | None) -> tuple[Fields, jax.Array]:
-            return self._in_unit(_Unscaled(value, weight, axes, unit), 1.0 if unit is None else unit)
-
-        def again_if_needed(value: jax.Array) -> Fields:
-            fields, unit = in_unit(value, None)
-            again = (
-                (lambda: in_unit(value, unit)[0])
-                if is_plain
-                else lambda: self.measure_all(value, weight, axes)
-            )
-            chosen: Fields = jax.lax.cond((unit == 1).all(), lambda: fields, again)
-            return chosen
-
-        def without_branch(value: jax.Array) -> Fields:
-            if not is_plain:
-                return self.measure_all(value, weight, axes)
-            # The sums in all three units share one pass.
-            fields, unit = in_unit(value, None)
-            for other in _OTHER_UNITS:
-                again = in_unit(value, jnp.full_like(unit, other))[0]
-                fields = {name: jnp.where(unit == other, again[name], x) for name, x in fields.items()}
-            return fields
-
-        return on_one_cpu(again_if_needed, without_branch, value)
-
-    def _in_unit(self, elements: _Unscaled, unit: Array) -> tuple[Fields, jax.Array]:
-        """All fields, and the unit to try next, which is 1 where they are right."""
-        sums, total_weight, given = (
-            self.measure_batch(elements),
-            elements.common["weight"],
-            elements.given_weight,
-        )
-        sizes = [jnp.abs(x) if self.powers[name] == 1 else jnp.sqrt(jnp.abs(x)) for name, x in sums.items()]
-        size = functools.reduce(jnp.maximum, sizes)
-        # The size stands in for the peak. The sums go into its unit, so that merging them cannot overflow.
-        fields = {
-            "peak": jnp.where(jnp.isfinite(size), (size * unit).clip(SMALLEST, LARGEST), size),
-            "weight": total_weight,
-        }
-        fields["peak"] = jnp.where(total_weight == 0, 0, fields["peak"])
-        ratio = unit / unit_of(fields)
-        for name, x in sums.items():
-            fields[name] = jnp.where(x == 0, 0, x * ratio * (ratio if self.powers[name] == 2 else 1))
-        has_float_weights = given is not None and is_float(given)
-        if has_float_weights:
-            fields["scale"] = jnp.ones_like(total_weight)
-        is_small = (size < _SAFE_RANGE[0]) & (has_float_weights or 2 in self.powers.values())
-        fits = (size < _SAFE_RANGE[1]) & (abs(total_weight) > 2.0**-10) & (abs(total_weight) < _SAFE_RANGE[1])
-        return fields, jnp.where(is_small, _OTHER_UNITS[0], jnp.where(fits, 1, _OTHER_UNITS[1])).astype(
-            np.float32
-        )
+from jaxlog_tracking.reducers.power_sums import Moments, total_weight_of, twin
 
 
 class Mean(Moments):
@@ -262,7 +141,7 @@ class Std(Moments):
     def measure_batch(self, elements: Elements) -> Fields:
         centre = elements.mean(elements.scaled())
         first = elements.sum(elements.scaled() - elements.spread(centre))
-        second = elements.sum((elements.scaled() - elements.spread(_twin(centre))) ** 2)
+        second = elements.sum((elements.scaled() - elements.spread(twin(centre))) ** 2)
         return {"centre": centre, "first": first, "second": second}
 
     def merge_batch(self, stack: Stack) -> Fields:
@@ -312,9 +191,7 @@ class Extreme(Reducer):
         total = on_one_cpu(plain_sum_if_finite, small_sum, value) if weight is None else small_sum(counted)
         peak = jnp.maximum(jnp.abs(total), SMALLEST)
         peak = jnp.where(jnp.isinf(found), np.inf, peak)  # Infinities of both signs add up to NaN.
-        total_weight = _total_weight(
-            jnp.ones((), bool) if weight is None else weight, value.shape, axes
-        ) + jnp.zeros_like(peak)
+        total_weight = total_weight_of(value, weight, axes) + jnp.zeros_like(peak)
         # If all that count are infinite, the neutral value has won.
         found = jnp.where(
             jnp.isinf(peak) & (found == neutral),

@@ -4,7 +4,7 @@ A module's path is known when it is called, but its index in a stack of layers i
 body stands for all layers. The scan gives the record an axis of layers, and here each index goes into the path.
 
 `activation_values` is the entry. `_outputs` matches each record's axes to its stacks, `_stat_keys_of` makes the
-keys, and `_marked` finishes the partial states into numbers.
+keys, and `_numbers` or `_states` gives them their values.
 """
 
 import functools
@@ -12,29 +12,54 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlog_tracking.buffers.pack import stack_arrays
-from jaxlog_tracking.buffers.select import Marked
+from jaxlog_tracking.buffers.select import Marked, Selection, kept
 from jaxlog_tracking.errors import JaxLogValueError, listed, suggest, warn
-from jaxlog_tracking.reducers.base import Partial, Reducer, merge
+from jaxlog_tracking.reducers.base import Fields, Partial, Reducer, merge
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
+from jaxlog_tracking.reducers.together import finish_together, measure_apart
 from jaxlog_tracking.rows import matches
 from jaxlog_tracking.tracing.primitives import Activation, Owner, ProbeCall, Recorded, Stacked
 from jaxlog_tracking.tracing.turns import Timed, Timing, timing_of
 from jaxlog_tracking.tree.keys import join
 from jaxlog_tracking.tree.log import as_reduce, reducers_in
+from jaxlog_tracking.tree.walk import Site
 
 
 @dataclass(frozen=True)
 class Finished(Marked):
-    """One number, such as a norm, for all that a module returned in a step. `reduce` merges the steps of a window."""
+    """One number, such as a norm, for all that a module returned in a step. `reduce` merges the steps of a window.
+
+    The value and the weight are shared by many keys, along their last axis. This key's are at `index`.
+    """
+
+    index: int = 0
+
+
+def join_finished(values: Iterable[Marked], selection: Selection) -> list[Marked]:
+    """The values, with one for all `Finished` that share their arrays, which compiles far faster than one for each."""
+    groups: dict[int, list[Marked]] = defaultdict(list)
+    for marked in values:
+        groups[id(marked.value if isinstance(marked, Finished) else marked)].append(marked)
+    joined = []
+    for first, *others in groups.values():
+        if not isinstance(first, Finished):
+            joined.append(first)
+            continue
+        sites = [
+            Site(each.key, each.path, range(0), each.reduce, part=each.index, bare=False, turn=each.turn)
+            for each in cast(list[Finished], [first, *others])
+        ]
+        if parts := kept(sites, selection):
+            joined.append(replace(first, split=-1, parts=parts))
+    return joined
 
 
 def layer_paths(path: Sequence[str], stacked: Sequence[Stacked]) -> Iterator[str]:
@@ -66,6 +91,13 @@ class _StatKeys(NamedTuple):
     keys: tuple[str | None, ...]
 
 
+class _Calls(NamedTuple):
+    """The keys of one statistic, as in `_StatKeys`, and the outputs of all the calls that count towards them."""
+
+    keys: tuple[str | None, ...]
+    outputs: list[_Output]
+
+
 def activation_values(records: Sequence[Recorded], wanted: Callable[[str], bool]) -> list[Timed]:
     """A marked value for each key that the records of `probe` give and that is `wanted`."""
     outputs = _outputs(records)
@@ -76,15 +108,19 @@ def activation_values(records: Sequence[Recorded], wanted: Callable[[str], bool]
     for output in outputs:
         for stat_keys in _stat_keys_of(output, modules, wanted):
             groups[stat_keys].append(output)
-    by_stat: dict[Reducer, list[tuple[_StatKeys, _Output, Partial]]] = defaultdict(list)
+    by_stat: dict[Reducer, list[_Calls]] = defaultdict(list)
     for stat_keys, group in groups.items():
         key = next(filter(None, stat_keys.keys))
         _check_one_module(key, group)
         for output in group:
             output.record.check_axes(key)
-        partials = [_by_layer(output.record, stat_keys.stat) for output in group]
-        by_stat[stat_keys.stat].append((stat_keys, group[-1], functools.reduce(_merge, partials)))
-    return [marked for stat, found in by_stat.items() for marked in _marked(stat, found)]
+        by_stat[stat_keys.stat].append(_Calls(stat_keys.keys, group))
+    return [
+        timed
+        for stat, found in by_stat.items()
+        # Where a window's value is of all its elements, a step's state is merged and not finished.
+        for timed in (_states if stat.over_steps in (None, stat.name) else _numbers)(stat, found)
+    ]
 
 
 _merge = jax.jit(merge)
@@ -154,11 +190,11 @@ def _stat_keys_of(
     chosen = [probe.modules is None or matches(path, probe.modules) for path in paths]
     for stat in reducers_in(probe.stats):
         keys = (join(*spec.scopes, spec.name, path, part, stat.name) for path in paths)
-        kept = tuple(
+        chosen_keys = tuple(
             key if is_chosen and wanted(key) else None for key, is_chosen in zip(keys, chosen, strict=True)
         )
-        if any(kept):
-            yield _StatKeys(stat, kept)
+        if any(chosen_keys):
+            yield _StatKeys(stat, chosen_keys)
 
 
 def _check_one_module(key: str, group: Sequence[_Output]) -> None:
@@ -214,41 +250,72 @@ def _warn_of_other_methods(records: Iterable[Recorded], outputs: Iterable[_Outpu
             )
 
 
-def _by_layer(record: Recorded, reducer: Reducer) -> Partial:
-    """The record's state for one reducer, with the axes of all its stacks flattened into one leading axis."""
-    record = record.measured()
-    partial, depth = record.partials[reducer.state.name], len(record.layers)
-    return partial.map(lambda x: x.reshape(-1, *x.shape[depth:])) if depth > 1 else partial
+def _state_of(records: Sequence[Recorded], stat: Reducer) -> Partial:
+    """The merged state of the records, with the axes of all their stacks flattened into one leading axis."""
+
+    def by_layer(record: Recorded) -> Partial:
+        partial, depth = record.partials[stat.state.name], len(record.layers)
+        return partial.map(lambda x: x.reshape(-1, *x.shape[depth:])) if depth > 1 else partial
+
+    merged: Partial = functools.reduce(_merge, [by_layer(record.measured()) for record in records])
+    return merged
 
 
-def _marked(stat: Reducer, found: Sequence[tuple[_StatKeys, _Output, Partial]]) -> Iterator[Timed]:
-    """The marked values of all outputs, for one statistic."""
-    # Where a window's value is of all its elements, a step's state is merged and not finished.
-    if stat.over_steps is None or stat.over_steps == stat.name:
-        for stat_keys, output, partial in found:
-            for index, key in enumerate(stat_keys.keys):
-                own = partial.map(operator.itemgetter(index)) if output.stacked and key else partial
-                if key:
-                    states = {partial.reducer.state.name: own}
-                    yield Timed(
-                        output.timing(index), Marked(key, output.record.spec.site, states, as_reduce(stat))
-                    )
-        return
-    kinds: dict[object, list[tuple[_StatKeys, _Output, Partial]]] = defaultdict(list)
-    for stat_keys, output, partial in found:
-        types = tuple((name, x.shape, x.dtype) for name, x in sorted(partial.fields.items()))
-        kinds[types, bool(output.stacked)].append((stat_keys, output, partial))
-    for kind in kinds.values():
-        values, counted = with_automatic_sharding(_finished, [partial for _, _, partial in kind])
-        for row, (stat_keys, output, _) in enumerate(kind):
-            for index, key in enumerate(stat_keys.keys):
-                at = (row, index) if output.stacked else (row,)
-                if key:
-                    site, reduce = output.record.spec.site, stat.over_steps
-                    yield Timed(output.timing(index), Finished(key, site, values[at], reduce, counted[at]))
+def _states(stat: Reducer, found: Sequence[_Calls]) -> Iterator[Timed]:
+    """The marked values of all outputs for one statistic, each with its partial state."""
+    for keys, outputs in found:
+        output, partial = outputs[-1], _state_of([each.record for each in outputs], stat)
+        for index, key in enumerate(keys):
+            if key:
+                own = partial.map(operator.itemgetter(index)) if output.stacked else partial
+                marked = Marked(key, output.record.spec.site, {stat.state.name: own}, as_reduce(stat))
+                yield Timed(output.timing(index), marked)
 
 
-def _finished(partials: Sequence[Partial]) -> tuple[jax.Array, jax.Array]:
-    """The values of states of one type, and whether each has counted anything. One stacked call compiles faster."""
-    table: Partial = jax.tree.map(lambda *fields: stack_arrays(fields, True), *partials)
-    return jnp.where(table.counted, table.reducer.finish(table.for_finishing()), np.nan), table.counted
+def _numbers(stat: Reducer, found: Sequence[_Calls]) -> Iterator[Timed]:
+    """The marked values of all outputs for one statistic, each with a finished number."""
+    assert stat.over_steps is not None
+    replicas = tuple(range(len(found[0].outputs[0].record.spec.replicas)))
+    # A module that only passes on its child's output has the same array, which is measured once.
+    arrays: dict[int, jax.Array] = {}
+    # Records of one type have their lanes and calls merged together.
+    batches: dict[Hashable, list[list[Recorded]]] = defaultdict(list)
+    places: list[tuple[Hashable, int]] = []
+    for _, outputs in found:
+        if len(outputs) == 1 and (array := outputs[0].record.value) is not None:
+            arrays[id(array)] = array
+            places.append((id(array), 0))
+            continue
+        records = [each.record if each.record.partials else each.record.measured() for each in outputs]
+        types = (jax.tree.flatten(jax.tree.map(jax.typeof, record.partials)) for record in records)
+        kind = *((x.lanes, x.kept, x.layers) for x in records), *((*leaves, tree) for leaves, tree in types)
+        places.append((kind, len(batches[kind])))
+        batches[kind].append(records)
+    rows: dict[Hashable, range] = {}
+
+    def finish(raw: list[jax.Array], reduced: list[list[list[Recorded]]]) -> tuple[jax.Array, jax.Array]:
+        states = [measure_apart(array, stat.state, replicas) for array in raw]
+        states += [_rows_of(batch, stat) for batch in reduced]
+        values, counted, found_at = finish_together(stat, states, [False] * len(raw) + [True] * len(reduced))
+        rows.update(zip([*arrays, *batches], found_at, strict=True))
+        return jnp.moveaxis(jnp.where(counted, values, np.nan), 0, -1), jnp.moveaxis(counted, 0, -1)
+
+    values, counted = with_automatic_sharding(finish, list(arrays.values()), list(batches.values()))
+    for (keys, (*_, output)), (source, position) in zip(found, places, strict=True):
+        for index, key in enumerate(keys):
+            if key:
+                row, site = rows[source][position * len(keys) + index], output.record.spec.site
+                yield Timed(
+                    output.timing(index), Finished(key, site, values, stat.over_steps, counted, index=row)
+                )
+
+
+def _rows_of(batch: Sequence[Sequence[Recorded]], stat: Reducer) -> Fields:
+    """`_state_of` each list of records in a batch of one type, with a row for each of them and each of its layers."""
+
+    def state(partials: Sequence[dict[str, Partial]]) -> Partial:
+        return _state_of([replace(x, partials=own) for x, own in zip(batch[0], partials, strict=True)], stat)
+
+    stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *([x.partials for x in records] for records in batch))
+    merged: Partial = jax.vmap(state)(stacked)
+    return (merged.map(lambda x: x.reshape(-1, *x.shape[2:])) if batch[0][0].layers else merged).fields

@@ -44,6 +44,7 @@ from jaxlog_tracking.tracing.primitives import (
     record_in,
     record_p,
     scopes_in,
+    tap_p,
 )
 from jaxlog_tracking.tree.boundary import partition
 
@@ -181,10 +182,12 @@ def _value_computed_earlier(eqn: core.JaxprEqn) -> core.Var | None:
 
 @per_jaxpr
 def _rearranged_from(jaxpr: core.Jaxpr) -> dict[Any, Any]:
-    """For each result of a chain of transposes and reshapes, the array that it began with."""
+    """For each result of a chain of transposes, reshapes and taps, the array that it began with."""
     sources: dict[Any, Any] = {}
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("transpose", "reshape") and isinstance(source := eqn.invars[0], core.Var):
+        if eqn.primitive.name in ("transpose", "reshape", tap_p.name) and isinstance(
+            source := eqn.invars[0], core.Var
+        ):
             sources[eqn.outvars[0]] = sources.get(source, source)
     return sources
 
@@ -261,6 +264,9 @@ def _seen_from(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, record: Recorded) -> Recor
 @rule(record_p.name)
 def _marker(primitive: core.Primitive, params: Params, operands: Sequence[jax.Array]) -> Outcome:
     record = record_in(operands, params["structure"])
+    if record.spec.activation is not None and isinstance(record.value, jax.Array):
+        # Measuring stops the gradient anyway, and `probe` knows an output that is passed on by its identity.
+        return [], [record]
     return [], [jax.tree.map(lambda array: jax.lax.stop_gradient(jnp.asarray(array)), record)]
 
 

@@ -314,7 +314,8 @@ def _as_logs(values: Iterable[Marked]) -> dict[str, Log[Any]]:
     for marked in values:
         if isinstance(marked, Finished):
             claims.claim(key := column_key(marked.key), marked.path)
-            logs[key] = CollectedLog(marked.value, marked.reduce, marked.weight, marked.turn)
+            value, weight = (jax.lax.index_in_dim(x, marked.index, -1, False) for x in marked.operands[:2])
+            logs[key] = CollectedLog(value, marked.reduce, weight, marked.turn)
             continue
         for partial in _partials_of(marked):
             for index in [None] if marked.split is None else range(partial.shape[0]):

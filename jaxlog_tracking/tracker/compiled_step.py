@@ -44,6 +44,7 @@ from jaxlog_tracking.reducers import REDUCERS
 from jaxlog_tracking.reducers.base import Partial, collapse, measure
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
+from jaxlog_tracking.tracing.activations import join_finished
 from jaxlog_tracking.tracing.flow import Traced
 from jaxlog_tracking.tracing.hooks import stable_scans
 from jaxlog_tracking.tracing.primitives import Collector, Recorded, current_collector, is_collecting
@@ -121,7 +122,7 @@ class TracedStep:
         self.found_any |= self.has_records
         self._written = [marked for marked in records if marked.part_of]
         records = [marked for marked in records if not marked.part_of]
-        self.values += records
+        self.values += join_finished(records, self.selection)
         self.label = next(
             (marked for marked in records if is_step_key(marked.key, self.step_key, self.selection)), None
         )

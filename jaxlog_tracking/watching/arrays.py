@@ -1,8 +1,8 @@
 """`watch`: statistics of each array in a tree, keyed by the tree's structure."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from collections.abc import Mapping
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +10,25 @@ import numpy as np
 
 from jaxlog_tracking.buffers.select import check_key_count
 from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, suggest, warn
-from jaxlog_tracking.reducers import REDUCERS, advice_on, reducer_named
-from jaxlog_tracking.reducers.base import LARGE, Partial, Reducer, check_reducer, measure, measure_on_host
-from jaxlog_tracking.reducers.moments import Moments
+from jaxlog_tracking.reducers import advice_on, reducer_named
+from jaxlog_tracking.reducers.base import (
+    Partial,
+    Reducer,
+    check_reducer,
+    measure,
+    measure_on_host,
+)
 from jaxlog_tracking.reducers.numerics import (
     in_device_memory,
-    is_float,
-    largest_magnitude,
-    on_one_cpu,
     with_automatic_sharding,
-    without_mantissa,
 )
 from jaxlog_tracking.rows import matches
 from jaxlog_tracking.tree.keys import KeyClaims, join, split_axis
 from jaxlog_tracking.tree.libraries import is_random_state
 from jaxlog_tracking.tree.log import Log, PyTree, ReduceArgument, as_collected_log, check_split, reducers_in
 from jaxlog_tracking.tree.walk import flatten, survey
+from jaxlog_tracking.watching.tables import Stats, norm_of_norms, statistics_of
 
-Stats: TypeAlias = tuple[str | Reducer, ...]
 # One axis for all arrays, or globs on the arrays' keys with an axis each.
 Split: TypeAlias = int | Mapping[str, int] | None
 
@@ -136,13 +137,6 @@ def _holds_numbers(leaf: object) -> bool:
     )
 
 
-class Measured(NamedTuple):
-    """One statistic of one array, as the data and weight of a `Log`. A split is the first axis."""
-
-    data: jax.Array
-    weight: jax.Array | None = None
-
-
 def check_stats(stats: ReduceArgument) -> Stats:
     parts = (stats,) if isinstance(stats, str | Reducer) else stats
     if not isinstance(parts, list | tuple) or not all(isinstance(part, str | Reducer) for part in parts):
@@ -190,70 +184,3 @@ def split_axes(arrays: Mapping[str, Any], split: Split) -> dict[str, int]:
         if axis is not None and x.ndim:
             axes[key] = split_axis(key, axis, x.shape)
     return axes
-
-
-@functools.partial(jax.jit, static_argnames=("stats", "split"))
-def statistics_of(array: jax.Array, stats: Stats, split: int | None = None) -> dict[str, Measured]:
-    """Those that are finished in each step, and always the norm. Compiled, so layers of one shape share a trace."""
-    x = in_device_memory(array)
-    x = jnp.abs(x) if jnp.iscomplexobj(x) else x
-    x = jax.lax.stop_gradient(
-        x if is_float(x) else x.astype(np.float64 if x.dtype.itemsize == 8 else np.float32)
-    )
-    finished = (stat for stat in reducers_in(tuple(dict.fromkeys(("norm", *stats)))) if stat.over_steps)
-    return {stat.name: _statistic(stat.of_one_step, x, split) for stat in finished}
-
-
-def statistics_of_many(
-    arrays: Sequence[jax.Array], stats: Stats, split: int | None = None
-) -> dict[str, Measured]:
-    """The statistics of arrays of one shape and dtype, with a row for each array, or each index of its split.
-
-    They are compiled once where that is possible.
-    """
-
-    def one_by_one(*arrays: jax.Array) -> dict[str, Measured]:
-        stacked: dict[str, Measured] = jax.tree.map(
-            lambda *parts: jnp.stack(parts), *(statistics_of(x, stats, split) for x in arrays)
-        )
-        return stacked
-
-    def in_a_loop(*arrays: jax.Array) -> dict[str, Measured]:
-        # Stacking the arrays would copy them all at once. This copies one at a time.
-        branches = [lambda x=x: x for x in arrays]
-        found: dict[str, Measured] = jax.lax.map(
-            lambda at: statistics_of(jax.lax.switch(at, branches), stats, split),
-            np.arange(len(arrays), dtype=np.int32),
-        )
-        return found
-
-    found: dict[str, Measured]
-    if arrays[0].size < LARGE:
-        joined = jnp.stack(arrays) if split is None else jnp.concatenate(arrays, split)
-        found = statistics_of(joined, stats, split or 0)
-        return found
-    found = on_one_cpu(in_a_loop, one_by_one, *arrays) if len(arrays) > 1 else one_by_one(*arrays)
-    return found if split is None else jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
-
-
-def _statistic(statistic: Reducer, x: jax.Array, split: int | None) -> Measured:
-    keep = () if split is None else (split,)
-
-    def of(x: jax.Array) -> Any:
-        return statistic.finish(measure(x, statistic, keep=keep).for_finishing())
-
-    if isinstance(statistic, Moments) and x.dtype == np.float64:
-        # Reducers rescale only within float32's range, and the squares of float64 can overflow beyond it.
-        axes, tiny = tuple(axis for axis in range(x.ndim) if axis != split), float(np.finfo(x.dtype).tiny)
-        unit = without_mantissa(largest_magnitude(x, axes)).clip(tiny, 1 / tiny)
-        return Measured(of(jnp.where(x == 0, 0, x * jnp.expand_dims(1 / unit, axes))) * unit)
-    value = of(x)
-    return Measured(*value) if isinstance(value, tuple) else Measured(value)
-
-
-@jax.jit
-def norm_of_norms(norms: Sequence[jax.Array]) -> jax.Array:
-    """The norm of all the arrays that have these norms."""
-    dtype = max((norm.dtype for norm in norms), key=lambda dtype: dtype.itemsize)
-    joined = jnp.concatenate([norm.astype(dtype).ravel() for norm in norms])
-    return _statistic(REDUCERS["norm"], joined, None).data

@@ -6,11 +6,10 @@ fields and shapes of `WatchedState` and `OptimizerLogs` are a stored format.
 
 import functools
 import itertools
-import operator
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -25,19 +24,9 @@ from jaxlog_tracking.tracing.primitives import is_collecting
 from jaxlog_tracking.tracing.record import line_of, record_logs
 from jaxlog_tracking.tree.keys import entry_name, join
 from jaxlog_tracking.tree.log import PackedLog, PackedStates, PyTree, ReduceArgument, reducers_in
-from jaxlog_tracking.watching.arrays import (
-    Measured,
-    Split,
-    Stats,
-    arrays_in,
-    check_splits,
-    check_stats,
-    norm_of_norms,
-    split_axes,
-    state_of,
-    statistics_of_many,
-)
-from jaxlog_tracking.watching.update_health import cosine, parts_of_adam
+from jaxlog_tracking.watching.arrays import Split, arrays_in, check_splits, check_stats, split_axes, state_of
+from jaxlog_tracking.watching.tables import Measured, Stats, Tables, norm_of_norms, pad, take
+from jaxlog_tracking.watching.update_health import Reading, parts_of_adam
 
 # All have a place whichever optimiser is watched, so that the state's shape depends on `health` alone.
 _HEALTH_KEYS = (
@@ -48,6 +37,7 @@ _HEALTH_KEYS = (
     "adam_epsilon_share",
     "adam_decay",
 )
+_UNKNOWN: Reading = np.float32(0), np.False_
 
 
 class Watched(NamedTuple):
@@ -319,33 +309,16 @@ def _logs_if_due(watched: Watched, update: _Update, due: jax.Array | None) -> Op
     return logs
 
 
-def _statistics(watched: Watched, arrays: Sequence[tuple[str, jax.Array]]) -> dict[str, Measured]:
-    """Each statistic, with a row for each array or index of a split, and a last one for what is missing."""
-    groups: dict[tuple[Hashable, int | None], list[jax.Array]] = defaultdict(list)
-    rows: dict[Hashable, list[int]] = defaultdict(list)
-    splits = [(watched.split_of(key), key, array) for key, array in arrays]
-    count = 0
-    for split, key, array in [*splits, (None, "", jnp.zeros((), watched.dtype))]:
-        axis, size = split or (None, 1)
+def _tables(watched: Watched, arrays: Sequence[tuple[str, jax.Array]]) -> Tables:
+    with_splits: list[tuple[jax.Array, int | None]] = []
+    for key, array in arrays:
+        axis, size = watched.split_of(key) or (None, 1)
         if axis is not None and array.shape[axis:][:1] != (size,):
             raise JaxLogValueError(
                 f"{key!r} was split in {size} on axis {axis} when the state was made, and has shape {array.shape}."
             )
-        kind = jax.typeof(array), None if axis is None else axis % array.ndim
-        groups[kind].append(array)
-        rows[kind] += range(count, count + size)
-        count += size
-    found = [statistics_of_many(group, watched.stats, axis) for (_, axis), group in groups.items()]
-    order = np.argsort(np.concatenate(list(rows.values())))
-    return {
-        name: Measured(
-            jnp.concatenate([own[name].data.astype(watched.dtype) for own in found])[order],
-            None
-            if weight is None
-            else jnp.concatenate([cast(jax.Array, own[name].weight) for own in found])[order],
-        )
-        for name, (_, weight) in found[0].items()
-    }
+        with_splits.append((array, None if axis is None else axis % array.ndim))
+    return Tables(with_splits or [(jnp.zeros((), watched.dtype), None)], watched.stats)
 
 
 @functools.partial(jax.jit, static_argnames="watched")
@@ -357,10 +330,12 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
     ]
     rows = {place: row for row, place in enumerate(places)}
     parts = [(key, index) for key in watched.keys for index in watched.indices(key)]
-    found = _statistics(watched, [pair for tree in trees.values() for pair in tree.items()])
-    norms = found["norm"].data
+    tables = _tables(watched, [pair for tree in trees.values() for pair in tree.items()])
+    # A last row of zeros stands for what is missing.
+    found = jax.tree.map(lambda x: pad(x, 0, 1), tables.statistics())
+    norms = found["norm"].data.astype(watched.dtype)
     total = {
-        prefix: norm_of_norms([norms[np.array([rows[at] for at in places if at[0] == prefix] or [-1])]])
+        prefix: norm_of_norms([take(norms, np.array([rows[at] for at in places if at[0] == prefix] or [-1]))])
         for prefix in trees
     }
     # The zeros that MultiSteps returns are no update, unless another part of a partition has moved.
@@ -384,7 +359,7 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
         counts = applied if prefix == "updates" else True
         add("mean", [join(prefix, "global_norm")], Measured(total[prefix][None]), counts & bool(tree))
         for name, over_steps in finished.items():
-            measured = jax.tree.map(operator.itemgetter(at[prefix]), found[name])
+            measured = jax.tree.map(functools.partial(take, rows=at[prefix]), found[name])
             add(
                 over_steps,
                 [join(prefix, key, name, index) for key, index in parts],
@@ -398,22 +373,35 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
     add_ratios(["updates/global_ratio"], total["updates"][None], total["params"][None], bool(update.updates))
     add_ratios(
         [join("updates", key, "ratio", index) for key, index in parts],
-        norms[at["updates"]],
-        norms[at["params"]],
+        take(norms, at["updates"]),
+        take(norms, at["params"]),
         at["updates"] >= 0,
     )
     for key, (value, was_applied) in update.hyperparameters.items():
         add("last", [key], Measured(value[None]), was_applied)
     if watched.health:
         elements = sum(x.size for x in update.updates.values())
+        numbers = {
+            place: at for at, place in enumerate((prefix, key) for prefix in trees for key in trees[prefix])
+        }
+
+        def cosine_to(other: str) -> Reading:
+            keys = [key for key in update.updates if key in trees[other]]
+            # Per-example gradients have one more axis than their updates.
+            if not keys or any(update.updates[key].shape != trees[other][key].shape for key in keys):
+                return _UNKNOWN
+            pairs = ((numbers["updates", key], numbers[other, key]) for key in keys)
+            value = tables.inner_product(pairs, watched.dtype) / total["updates"] / total[other]
+            return jnp.clip(value, -1, 1), jnp.isfinite(value)
+
         readings = {
-            "cosine_to_grads": cosine(update.updates, update.grads, (total["updates"], total["grads"])),
-            "cosine_to_params": cosine(update.updates, update.params, (total["updates"], total["params"])),
+            "cosine_to_grads": cosine_to("grads"),
+            "cosine_to_params": cosine_to("params"),
             "global_rms": (total["updates"] / max(elements, 1) ** 0.5, jnp.isfinite(total["updates"])),
             **parts_of_adam(update.updates, update.params, update.moments or {}),
         }
         for name in _HEALTH_KEYS:
-            value, known = readings.get(name, (jnp.zeros(()), jnp.array(False)))
+            value, known = readings.get(name, _UNKNOWN)
             add("mean", [join("updates", name)], Measured(jnp.where(known, value, 0)[None]), applied & known)
         if update.updates_so_far is not None:
             add("last", ["updates/count"], Measured(jnp.asarray(update.updates_so_far)[None]), True)
@@ -449,8 +437,8 @@ def _packed(reducer: str, columns: Sequence[_Columns], ranks: Mapping[str, int])
     """One log, with the keys in the order of the stored format: by their ranks, and then as they come."""
     keys = [key for own in columns for key in own.keys]
     order = np.argsort([ranks.get(key, len(ranks)) for key in keys], kind="stable")
-    data = jnp.concatenate([own.data for own in columns])[order].T
-    weight = jnp.concatenate([own.weight for own in columns])[order].T
+    data = take(jnp.concatenate([own.data for own in columns]), order).T
+    weight = take(jnp.concatenate([own.weight for own in columns]), order).T
     return PackedLog(jax.lax.stop_gradient(data), reducer, weight, tuple(keys[at] for at in order))
 
 

@@ -11,25 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlog_tracking.reducers.numerics import Array
+
 Arrays: TypeAlias = Mapping[str, jax.Array]
 # A value, and whether it is known.
-Reading: TypeAlias = tuple[jax.Array, jax.Array]
+Reading: TypeAlias = tuple[Array, Array]
 
 # Adam treats all elements alike, so a corner of a few matrices shows what it does, at a cost that no model changes.
 _MATRICES = 4
 _CORNER = 16
-
-
-def cosine(ones: Arrays, others: Arrays, norms: tuple[jax.Array, jax.Array]) -> Reading:
-    """The cosine of the angle between two trees with these norms. It is not known if either is zero or not finite."""
-    dtype = norms[0].dtype
-    pairs = [(x, others[key]) for key, x in ones.items() if key in others]
-    # Per-example gradients have one more axis than their updates.
-    if not pairs or any(x.shape != y.shape for x, y in pairs):
-        return jnp.zeros((), dtype), jnp.array(False)
-    dot = sum(jnp.sum((jnp.conj(x).astype(jnp.promote_types(x.dtype, dtype)) * y).real) for x, y in pairs)
-    value = dot / norms[0] / norms[1]
-    return jnp.clip(value, -1, 1), jnp.isfinite(value)
 
 
 def parts_of_adam(
@@ -56,7 +46,7 @@ def parts_of_adam(
     normalised = jnp.where(nu > 0, mu * jax.lax.rsqrt(nu), 0)
 
     def dot(x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.sum(x * y, -1, keepdims=True)
+        return jnp.sum(x * y, (-2, -1), keepdims=True)
 
     def along(x: jax.Array, direction: jax.Array) -> jax.Array:
         size = dot(direction, direction)
@@ -104,4 +94,5 @@ def _corner_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _corner(x: jax.Array) -> jax.Array:
     flat = x[tuple(map(slice, _corner_shape(x.shape)))].astype(np.float32).ravel()
-    return jnp.pad(flat, (0, _CORNER**2 - flat.size))
+    # XLA sums a square this small in one kernel, and a row of as many elements in three.
+    return jnp.pad(flat, (0, _CORNER**2 - flat.size)).reshape(_CORNER, _CORNER)

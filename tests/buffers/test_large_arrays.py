@@ -11,8 +11,17 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxlog_tracking import JaxLogError, JaxLogTracker, Log, collect, record, watch, watch_optimizer
-from jaxlog_tracking.reducers import REDUCERS
+from jaxlog_tracking import (
+    JaxLogError,
+    JaxLogTracker,
+    Log,
+    collect,
+    named_logs,
+    record,
+    watch,
+    watch_optimizer,
+)
+from jaxlog_tracking.reducers import REDUCERS, power_sums
 from jaxlog_tracking.reducers.base import LARGE, Partial, measure, merge
 from jaxlog_tracking.tracker import channel
 
@@ -42,6 +51,8 @@ def on_host(partial):
 )
 def test_every_scale_agrees_with_numpy(monkeypatch, dtype, platform, weights):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, **ways: ways[platform](*args))
+    # Several CPUs sum as an accelerator does.
+    monkeypatch.setattr(power_sums, "is_on_a_mesh", lambda _: platform != "cpu")
 
     @jax.jit
     def states(x, w):
@@ -79,6 +90,33 @@ def test_every_scale_agrees_with_numpy(monkeypatch, dtype, platform, weights):
         assert not any(
             state.counted.any() for state in states(x.astype(dtype), np.zeros_like(weights)).values()
         )
+
+
+@pytest.mark.parametrize(("of_value", "of_mask"), [(1, None), (1, 2), (None, 0)])
+def test_lanes_of_a_vmap_keep_their_own_scales_and_the_branch(of_value, of_mask):
+    x = (NOISE[:, :64] * [[[1e30]], [[1e-30]]]).astype(np.float32)
+    x, mask = x if of_value else x[:1], MASK[:1, :64] if of_mask is None else MASK[:, :64]
+
+    def std(x, mask):
+        state = measure(x, REDUCERS["std"], mask, keep=(1,))
+        return state.reducer.finish(state.fields)
+
+    mapped = jax.jit(jax.vmap(std, (of_value, of_mask)))
+    given = [
+        a[0] if axis is None else np.moveaxis(a, 0, axis) for a, axis in ((x, of_value), (mask, of_mask))
+    ]
+    x, mask = np.broadcast_arrays(x.astype(np.float64), mask)
+    np.testing.assert_allclose(mapped(*given), x.std(1, where=mask), rtol=1e-6)
+    assert branches(mapped.lower(*given).as_text()) == 1
+
+
+def test_sums_have_no_gradient():
+    def loss(x):
+        state = measure(x, REDUCERS["rms"])
+        return state.reducer.finish(state.fields) * x[0]
+
+    assert jax.hessian(lambda scale: loss(jnp.full(LARGE, scale)))(3.0) == 0
+    assert jax.grad(lambda scale: loss(jnp.full(LARGE, scale)))(3.0) == pytest.approx(3)
 
 
 def test_extremes_of_infinite_values():
@@ -139,6 +177,33 @@ def test_watched_layers_of_one_shape_get_their_own_statistics():
             for key in (f"updates/{name}/norm", f"params/{name}/max_abs", f"updates/{name}/ratio")
         ]
         assert found == pytest.approx([np.linalg.norm(x) / 2, np.abs(x).max(), 0.5], rel=1e-6, abs=0)
+
+
+def test_arrays_that_share_a_table_keep_their_own_numbers():
+    shapes = [(), (3,), (5, 7), (5, 7), (500,), (2, 600), (2, 600), (9, 2, 3), (40, 2, 30), (2, LARGE)]
+    grads, params = ({f"w{at}": RNG.normal(size=shape) for at, shape in enumerate(shapes)} for _ in range(2))
+    grads["w1"], grads["w5"], grads["w8"] = grads["w1"] * 0, grads["w5"] * 1e-25, grads["w8"] * 3
+    grads, params = jax.tree.map(np.float32, (grads, params))
+    splits = {"w7": 1, "w8": 1, "w9": 0}
+    tx = watch_optimizer(optax.sgd(0.5), split=splits, health=True)
+    update = jax.jit(lambda grads: tx.update(grads, tx.init(params), params)[1])
+
+    def norms_of(tree):
+        parts = {key: np.moveaxis(tree[key], axis, 0) for key, axis in splits.items()}
+        named = {f"{key}/norm/{at}": x for key, own in parts.items() for at, x in enumerate(own)}
+        named |= {f"{key}/norm": x for key, x in tree.items() if key not in splits}
+        return {key: np.linalg.norm(np.float64(x).ravel()) for key, x in named.items()}
+
+    for changed in ({}, {"w2": grads["w2"] * 1e30, "w6": grads["w6"] * np.nan}):
+        found = named_logs(update(grads | changed))
+        for prefix, tree in (("params", params), ("grads", grads | changed)):
+            expected = norms_of(tree)
+            own = {key: float(found[f"{prefix}/{key}"]) for key in expected}
+            assert own == pytest.approx(expected, rel=1e-6, abs=0, nan_ok=True)
+    found = named_logs(update(grads))
+    g, p = (np.concatenate([np.float64(x).ravel() for x in tree.values()]) for tree in (grads, params))
+    assert found["updates/cosine_to_grads"] == pytest.approx(-1, abs=1e-6)
+    assert found["updates/cosine_to_params"] == pytest.approx(-g @ p / np.sqrt((g @ g) * (p @ p)), abs=1e-7)
 
 
 COLLECTIVE = re.compile(r"= (\(.*?\)|\S+) (?:all-reduce|all-gather|all-to-all|collective-permute)\(")

@@ -19,7 +19,7 @@ from jaxlog_tracking import (
     watch,
     watch_optimizer,
 )
-from jaxlog_tracking.reducers import moments
+from jaxlog_tracking.reducers import moments, power_sums
 
 REFERENCE = {
     "norm": np.linalg.norm,
@@ -72,9 +72,11 @@ def test_statistics_match_numpy(dtype, scale):
 @pytest.mark.parametrize("scale", [1, 1e35, 1e-30])
 def test_the_norm_that_accelerators_compute(scale, monkeypatch):
     x = jnp.asarray(NOISE * scale, np.float32)
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, cpu, default: default(x))
+    monkeypatch.setattr(power_sums, "is_on_a_mesh", lambda _: True)  # Several CPUs sum in the same way.
     norm = moments.Norm()
-    assert float(norm.finish(norm.measure_large(x, None, (0, 1)))) == close(expected(x)["w/norm"])
+    assert float(jax.jit(lambda x: norm.finish(norm.measure_large(x, None, (0, 1))))(x)) == close(
+        expected(x)["w/norm"]
+    )
 
 
 @pytest.mark.parametrize("value", [0, 1e30, 1e-30])

@@ -1,0 +1,187 @@
+"""The statistics of a model's arrays, in few kernels: small arrays are joined as the rows of tables."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlog_tracking.reducers.base import LARGE, Fields, Reducer
+from jaxlog_tracking.reducers.numerics import in_device_memory, is_float, is_on_a_mesh, on_one_cpu
+from jaxlog_tracking.reducers.power_sums import Moments
+from jaxlog_tracking.reducers.together import finish_together, measure_apart
+from jaxlog_tracking.tree.log import reducers_in
+
+Stats: TypeAlias = tuple[str | Reducer, ...]
+
+# Zeros change no norm, so rows of up to this many elements can be padded to one length.
+_SHORT = 512
+
+
+class Measured(NamedTuple):
+    """One statistic of one array, as the data and weight of a `Log`. A split is the first axis."""
+
+    data: jax.Array
+    weight: jax.Array | None = None
+
+
+class _Table(NamedTuple):
+    """Small arrays as one, with a row for each of their keys. `sources` has the number of each row's array."""
+
+    rows: jax.Array
+    sources: list[int]
+
+
+class Tables:
+    """Arrays, each with the axis of its split or `None`, sorted so that they can share kernels.
+
+    Of the `stats`, it takes those that are finished in each step, and always the norm.
+    """
+
+    def __init__(self, arrays: Sequence[tuple[jax.Array, int | None]], stats: Stats) -> None:
+        all_stats = reducers_in(tuple(dict.fromkeys(("norm", *stats))))
+        self._reducers = tuple(stat.of_one_step for stat in all_stats if stat.over_steps)
+        self._arrays = [in_device_memory(array) for array, _ in arrays]
+        self._splits = [split for _, split in arrays]
+        self._tables: list[_Table] = []
+        self._others: list[list[int]] = []  # arrays of one type that are in no table
+        equals: dict[Hashable, list[int]] = defaultdict(list)
+        for at, (array, split) in enumerate(zip(self._arrays, self._splits, strict=True)):
+            equals[jax.typeof(array), split].append(at)
+        short: dict[np.dtype, list[_Table]] = defaultdict(list)
+        for group in equals.values():
+            if len(arrays) == 1 or self._arrays[group[0]].size >= LARGE:
+                self._others.append(group)
+                continue
+            table = self._table_of(group)
+            is_short = table.rows.size <= len(table.rows) * _SHORT and not is_on_a_mesh(table.rows)
+            if is_short and len(self._reducers) == 1:
+                short[table.rows.dtype].append(table)
+            else:
+                self._tables.append(table)
+        self._tables += map(_padded_together, short.values())
+
+    def _table_of(self, group: Sequence[int]) -> _Table:
+        arrays, split = [self._arrays[at] for at in group], self._splits[group[0]]
+        rows = jnp.stack(arrays) if split is None else jnp.moveaxis(jnp.concatenate(arrays, split), split, 0)
+        return _Table(rows, self._sources_of(group))
+
+    def _sources_of(self, group: Sequence[int]) -> list[int]:
+        split = self._splits[group[0]]
+        return [at for at in group for _ in range(1 if split is None else self._arrays[at].shape[split])]
+
+    def statistics(self) -> dict[str, Measured]:
+        """Each statistic, with a row for each array, or each index of its split."""
+        states = [self._states(table.rows, 0) for table in self._tables]
+        states += [state for group in self._others for state in self._states_of_equals(group)]
+        sources = [at for table in self._tables for at in table.sources]
+        sources += [at for group in self._others for at in self._sources_of(group)]
+        statistics = {}
+        for reducer in self._reducers:
+            fields = [state[reducer.name] for state in states]
+            values, _, rows = finish_together(reducer, fields, [own["weight"].ndim > 0 for own in fields])
+            order = np.concatenate(rows)[np.argsort(sources, kind="stable")]
+            measured = Measured(*values) if isinstance(values, tuple) else Measured(values)
+            statistics[reducer.name] = jax.tree.map(functools.partial(take, rows=order), measured)
+        return statistics
+
+    def _states(self, x: jax.Array, split: int | None) -> dict[str, Fields]:
+        x = jnp.abs(x) if jnp.iscomplexobj(x) else x
+        x = x if is_float(x) else x.astype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+        return {
+            each.name: measure_apart(x, each, () if split is None else (split,)) for each in self._reducers
+        }
+
+    def _states_of_equals(self, group: Sequence[int]) -> list[dict[str, Fields]]:
+        """The states of large arrays of one type, with their rows in order."""
+        arrays, split = [self._arrays[at] for at in group], self._splits[group[0]]
+        # Sums are quick to compile. Other statistics are worth a loop, which compiles them once.
+        if len(arrays) == 1 or all(isinstance(reducer, Moments) for reducer in self._reducers):
+            return [self._states(x, split) for x in arrays]
+
+        def one_by_one(*arrays: jax.Array) -> Any:
+            return jax.tree.map(lambda *parts: jnp.stack(parts), *(self._states(x, split) for x in arrays))
+
+        def in_a_loop(*arrays: jax.Array) -> Any:
+            # Stacking the arrays would copy them all at once. This copies one at a time.
+            branches = [lambda x=x: x for x in arrays]
+            numbers = np.arange(len(arrays), dtype=np.int32)
+            return jax.lax.map(lambda at: self._states(jax.lax.switch(at, branches), split), numbers)
+
+        found = on_one_cpu(in_a_loop, one_by_one, *arrays)
+        return [found if split is None else jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)]
+
+    def inner_product(self, pairs: Iterable[tuple[int, int]], dtype: np.dtype) -> jax.Array:
+        """The real part of the summed inner products of the arrays with these numbers, in at least this dtype."""
+        others = dict(pairs)
+        sums = []
+        for rows, sources in self._tables:
+            places = defaultdict(list)
+            for row, at in enumerate(sources):
+                places[at].append(row)
+            if inside := [(at, others.pop(at)) for at in places if others.get(at) in places]:
+                sides = (np.concatenate([places[at] for at in side]) for side in zip(*inside, strict=True))
+                sums.append(_product_of_rows(rows, next(sides), next(sides), dtype))
+        sums += [_product(self._arrays[one], self._arrays[other], dtype) for one, other in others.items()]
+        return jnp.stack(sums).sum()
+
+
+def _product(x: jax.Array, y: jax.Array, dtype: np.dtype) -> jax.Array:
+    return jnp.sum((jnp.conj(x).astype(jnp.promote_types(x.dtype, dtype)) * y).real)
+
+
+def _product_of_rows(table: jax.Array, ones: np.ndarray, others: np.ndarray, dtype: np.dtype) -> jax.Array:
+    blocks = np.arange(len(table)).reshape(-1, len(ones)).tolist() if len(table) % len(ones) == 0 else []
+    if (
+        ones.tolist() not in blocks
+        or others.tolist() not in blocks
+        or table.dtype != dtype
+        or is_on_a_mesh(table)
+    ):
+        return _product(take(table, ones), take(table, others), dtype)
+    # Each tree is one block of rows, so the products with all trees share a pass.
+    matrix = table.reshape(len(blocks), -1)
+    products = jnp.dot(matrix, matrix[blocks.index(ones.tolist())], precision="highest")
+    return products[blocks.index(others.tolist())]
+
+
+def _padded_together(tables: Sequence[_Table]) -> _Table:
+    flat = [table.rows.reshape(len(table.rows), -1) for table in tables]
+    length = max(rows.shape[1] for rows in flat)
+    padded = jnp.concatenate([pad(rows, 1, length - rows.shape[1]) for rows in flat])
+    return _Table(padded, [at for table in tables for at in table.sources])
+
+
+@functools.partial(jax.jit, static_argnames=("stats", "split"))
+def statistics_of(array: jax.Array, stats: Stats, split: int | None = None) -> dict[str, Measured]:
+    """Those of one array. Compiled, so layers of one shape share a trace."""
+    found = Tables([(array, split)], stats).statistics()
+    return found if split is not None else jax.tree.map(operator.itemgetter(0), found)
+
+
+@jax.jit
+def norm_of_norms(norms: Sequence[jax.Array]) -> jax.Array:
+    """The norm of all the arrays that have these norms."""
+    dtype = max((norm.dtype for norm in norms), key=lambda dtype: dtype.itemsize)
+    joined = jnp.concatenate([norm.astype(dtype).ravel() for norm in norms])
+    norm: jax.Array = statistics_of(joined, ())["norm"].data
+    return norm
+
+
+def take(array: jax.Array, rows: np.ndarray) -> jax.Array:
+    """`array[rows]`, which is many times quicker to trace without the handling of indices out of range."""
+    rows = rows.astype(np.int32) % len(array)
+    if len(rows) and (np.diff(rows) == 1).all():
+        return jax.lax.slice_in_dim(array, int(rows[0]), int(rows[-1]) + 1)
+    axes = jax.lax.GatherDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
+    return jax.lax.gather(array, rows[:, None], axes, (1, *array.shape[1:]), mode="promise_in_bounds")
+
+
+def pad(array: jax.Array, axis: int, count: int) -> jax.Array:
+    """The array with so many zeros at the end of that axis."""
+    widths = [(0, count * (at == axis), 0) for at in range(array.ndim)]
+    return jax.lax.pad(array, np.zeros((), array.dtype), widths)
