@@ -66,8 +66,13 @@ class Endings:
         """This also keeps the tracker alive until then."""
         self._status.watch()
         atexit.register(self.close_at_exit)
-        if multiprocessing.parent_process():  # A forked child runs no exit hooks before Python 3.13.
-            self._in_child = multiprocessing.util.Finalize(None, self.close_at_exit, exitpriority=100)
+        if _runs_no_exit_hooks():
+            self._in_child = multiprocessing.util.Finalize(None, self._close_in_child, exitpriority=100)
+
+    def _close_in_child(self) -> None:
+        # Threads may still be logging. Python would wait for them only after this, and before an exit hook.
+        vars(threading)["_shutdown"]()
+        self.close_at_exit()
 
     def ignore_exit(self) -> None:
         atexit.unregister(self.close_at_exit)
@@ -83,11 +88,25 @@ class Endings:
         return (self._sigterm is not None and self._sigterm.has_fired) or has_preemption_notice()
 
 
+def _runs_no_exit_hooks() -> bool:
+    """That may be so in a forked child of `multiprocessing`, before Python 3.13."""
+    return (
+        sys.version_info < (3, 13)
+        and multiprocessing.parent_process() is not None
+        and multiprocessing.get_start_method(allow_none=True) != "spawn"
+    )
+
+
+def _is_success(status: object) -> bool:
+    """Python's rule for the argument of `sys.exit`, which may be anything."""
+    return status is None or (isinstance(status, int) and status == 0)
+
+
 class _ExitStatus:
     """Whether a program that is exiting has failed.
 
     The status of `raise SystemExit(1)` cannot be seen, nor that of a `sys.exit` which was looked up before the first
-    tracker opened, as in `sys.exit(main())`. Those pass for a success.
+    tracker opened, as in `sys.exit(main())`. Those pass for a success, or for the latest `sys.exit` that was caught.
     """
 
     # The outermost frame of the main thread, if its latest call of `sys.exit` had a status of failure.
@@ -115,7 +134,7 @@ class _ExitStatus:
         @functools.wraps(plain)
         def exit(status: str | int | None = None, /) -> NoReturn:
             if _is_main_thread():
-                _ExitStatus._exiting = None if status in (None, 0) else _frames_of_main_thread()[-1]
+                _ExitStatus._exiting = None if _is_success(status) else _frames_of_main_thread()[-1]
             plain(status)
 
         sys.exit = exit
@@ -125,7 +144,7 @@ class _ExitStatus:
             # Before Python 3.13, a child's hooks run while its exception is still on its way.
             error = sys.exception()
             status = error.code if isinstance(error, SystemExit) else error
-            return (status or self._bootstrap.f_locals.get("exitcode")) not in (None, 0)
+            return not (_is_success(status) and _is_success(self._bootstrap.f_locals.get("exitcode")))
         if hasattr(sys, "ps1"):  # At a prompt or in a notebook, an error does not end the program.
             return False
         # A program that has caught the `SystemExit` goes on to its last instruction.

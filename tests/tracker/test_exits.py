@@ -35,7 +35,7 @@ def status(folder):
     ("ending", "code", "expected"),
     [
         ("del tracker\ntry: sys.exit(2)\nexcept SystemExit: pass", 0, "finished"),
-        ("try: (lambda: sys.exit('diverged'))()\nfinally: print()", 1, "failed"),
+        ("try: (lambda: sys.exit(jnp.zeros(2)))()\nfinally: print()", 1, "failed"),
         ("1 / 0", 1, "failed"),
         ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)", -signal.SIGTERM, "failed"),
     ],
@@ -50,21 +50,23 @@ def test_the_open_window_is_saved_without_close(tmp_path, ending, code, expected
 @pytest.mark.guarantee
 def test_a_child_of_multiprocessing_saves_its_own_tracker_and_says_how_it_ended(tmp_path):
     done = run_script("""
-        import multiprocessing, sys
+        import multiprocessing, sys, threading
         from jaxlog_tracking import JaxLogTracker
 
         def train(name, ending):
-            JaxLogTracker(dir=f"{name}/run").log({"x": 1})
+            tracker = JaxLogTracker(dir=f"{name}/run")
+            tracker.log({"x": 1})
             exec(ending)
 
-        for each in enumerate(["pass", "sys.exit(0)", "raise SystemExit(1)", "1 / 0"]):
+        in_a_thread = "threading.Timer(0.2, tracker.log, [{'x': 3}]).start()"
+        for each in enumerate([in_a_thread, "sys.exit(0)", "raise SystemExit(1)", "1 / 0"]):
             child = multiprocessing.get_context("fork").Process(target=train, args=each)
             child.start()
             child.join()
         train(4, "sys.exit(0)")
     """)
     assert done.returncode == 0, done.stderr
-    assert [table(f"{name}/run") for name in range(5)] == [{1: {"x": 1}}] * 5
+    assert [table(f"{name}/run") for name in range(5)] == [{2: {"x": 2}}] + [{1: {"x": 1}}] * 4
     assert [name for name in range(5) if status(tmp_path / str(name)) != "finished"] == [2, 3]
 
 
