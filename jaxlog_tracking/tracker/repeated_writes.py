@@ -10,6 +10,7 @@ Where the kept runs do not add up to what the step has counted, as in `shard_map
 
 import functools
 import itertools
+import math
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -154,14 +155,15 @@ class Replacements:
     this remembers the first rows and the latest one. A loop that starts again meets the first.
 
     Args:
-        derived: The keys of `derive`, which may be in rows of any kind.
+        ignored: The `step_key` and the keys of `derive`, which may be in rows of any kind.
     """
 
-    def __init__(self, once: Once, replicas: Replicas, derived: Iterable[str]) -> None:
-        self._once, self._ignored = once, {COUNT_KEY, *derived}
+    def __init__(self, once: Once, replicas: Replicas, ignored: Iterable[str | None]) -> None:
+        self._once, self._ignored = once, {COUNT_KEY, *ignored}
         self._most_rows = max(_MOST_REMEMBERED_ROWS // replicas.size, 100)
         # By source and replica, and then by step. Rows with the same keys share one set.
         self._keys: dict[tuple[Source, int], dict[int, frozenset[str]]] = defaultdict(dict)
+        self._latest: dict[tuple[Source, int], tuple[int, Mapping[str, object]]] = {}  # a step and its values
         self._shared = functools.lru_cache(lambda keys: keys)
 
     def see(
@@ -176,8 +178,13 @@ class Replacements:
             step, rows = steps[replica % len(steps)], self._keys[source, replica]
             keys = frozenset(own).difference(self._ignored, but)
             for other in _CLASHES[source]:
-                if repeated := keys.intersection(self._keys[other, replica].get(step, ())):
+                repeated = keys.intersection(self._keys[other, replica].get(step, ()))
+                if repeated and other != source and (latest := self._latest[other, replica])[0] == step:
+                    # Both often have a number such as the epoch, and then nothing is lost.
+                    repeated -= {key for key in repeated if _agree(own[key], latest[1].get(key))}
+                if repeated:
                     self._warn(sorted(repeated), step, source == other)
+            self._latest[source, replica] = step, own
             if step not in rows and len(rows) >= self._most_rows:
                 rows.popitem()
             rows[step] = self._shared(keys.union(rows.get(step, ())))
@@ -191,3 +198,12 @@ class Replacements:
             "is kept. Write under another key.",
             topic=(Replacements, both_are_compiled, *keys),
         )
+
+
+def _agree(one: object, other: object) -> bool:
+    """Whether both are the same number, up to the rounding of float32."""
+    return (
+        isinstance(one, int | float)
+        and isinstance(other, int | float)
+        and math.isclose(one, other, rel_tol=2e-7)
+    )

@@ -68,7 +68,7 @@ class Windows:
         self.options, self.row_maker, self.clock = options, row_maker, Clock()
         self._tracker_number, self._incidents = tracker_number, incidents
         self._notify, self._once = notify, Once(notify)
-        self.replacements = Replacements(self._once, options.replicas, options.derive)
+        self.replacements = Replacements(self._once, options.replicas, [options.step_key, *options.derive])
         self._totals = Totals(options.replicas)
         self._began = self.clock.training_time(0)
         self._ended: _Ended | None = None

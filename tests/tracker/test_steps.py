@@ -167,17 +167,26 @@ def test_a_label_that_does_not_grow_gets_a_warning(labels, segments):
 
 @pytest.mark.parametrize("written_after", [1, 2, 6])
 def test_a_write_and_a_window_that_replace_each_other_get_a_warning(written_after):
-    def train(key, step):
+    def train(key, step, value=2.0):
         with JaxLogTracker(every=2, derive={"clock": lambda row: time.time()}) as tracker:
             for count in range(1, 7):
                 tracker.log({"loss": 1.0})
                 if count == written_after:
-                    tracker.write({key: 2.0}, step=step)
+                    tracker.write({key: value}, step=step)
 
     train("loss", 0)
     train("other", 2)
+    train("loss", written_after + written_after % 2, value=1.0)
     with pytest.warns(JaxLogWarning, match="At step 2, both a window and tracker.write have 'loss', and"):
         train("loss", 2)
+
+
+def test_a_write_may_repeat_the_step_key_and_the_epoch():
+    with JaxLogTracker(every=3, step_key="tokens") as tracker:
+        for tokens in (10, 20, 30):
+            tracker.log({"tokens": tokens, "epoch": jnp.float32(0.1)})
+        tracker.write({"tokens": 30, "epoch": 0.1, "score": 1})
+    assert rows(tracker) == {30: {"tokens": 30, "epoch": 0.1, "score": 1, "time/count": 3}}
 
 
 def test_labels_are_exact_up_to_2_to_the_53():
