@@ -1,7 +1,8 @@
 """All that patches or reads the insides of JAX, Flax and Equinox, or differs between their versions.
 
 If a library changes under one of these hooks, counts would go wrong in silence. So each hook has a self-check:
-a tiny case with a known count, which is traced, though never compiled, when the hook is first needed.
+a tiny case with a known count, which is traced, though never compiled, when the hook is first needed. A hook that
+only leads to a warning has a test in its place, since a self-check that fails stops the program.
 
 The file begins with what the interpreter and `probe` need: readers of jaxprs and tracers, and patches for Flax. The
 self-checks follow. At the end is what the tracker and `watch_optimizer` read from JAX's state and the call stack.
@@ -142,6 +143,18 @@ def trace_around(trace: object) -> Any:
 def is_linearizing(trace: object) -> bool:
     """Whether `trace` is that of `jax.grad` or `jax.vjp`."""
     return hasattr(trace, "tangent_trace")
+
+
+def count_callbacks(params: Params, scope: str) -> int:
+    """The `io_callback`s with this name scope in a primitive's jaxprs, at any depth."""
+    return sum(
+        scope in str(eqn.source_info.name_stack)
+        if eqn.primitive.name == "io_callback"
+        else count_callbacks(eqn.params, scope)
+        for jaxpr in jaxprs_in(params)
+        for eqn in jaxpr.eqns
+        if eqn.effects
+    )
 
 
 @functools.cache

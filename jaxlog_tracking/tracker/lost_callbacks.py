@@ -11,7 +11,13 @@ from typing import Any
 from jax.extend.core.primitives import scan_p
 
 from jaxlog_tracking.errors import warn
-from jaxlog_tracking.tracing.hooks import Params, intercept_binds, is_linearizing, jaxprs_in, trace_around
+from jaxlog_tracking.tracing.hooks import (
+    Params,
+    count_callbacks,
+    intercept_binds,
+    is_linearizing,
+    trace_around,
+)
 
 # The name scope of a channel's callbacks.
 SCOPE = "jaxlog_channel"
@@ -27,8 +33,8 @@ def watch_differentiated_scans() -> None:
 
 def _bind_scan(plain: Any, trace: object, operands: Any, avals: Any, params: Params) -> Any:
     if (outer := _BOUND.get()) is not None and outer[0] is trace:
-        outer[1].append(_callbacks_in(params))
-    if not is_linearizing(trace) or not (count := _callbacks_in(params)):
+        outer[1].append(count_callbacks(params, SCOPE))
+    if not is_linearizing(trace) or not (count := count_callbacks(params, SCOPE)):
         return plain(trace, operands, avals, params)
     counts: list[int] = []
     token = _BOUND.set((trace_around(trace), counts))
@@ -44,14 +50,3 @@ def _bind_scan(plain: Any, trace: object, operands: Any, avals: Any, params: Par
             "or out of the gradient, or upgrade to JAX 0.12."
         )
     return results
-
-
-def _callbacks_in(params: Params) -> int:
-    return sum(
-        SCOPE in str(eqn.source_info.name_stack)
-        if eqn.primitive.name == "io_callback"
-        else _callbacks_in(eqn.params)
-        for jaxpr in jaxprs_in(params)
-        for eqn in jaxpr.eqns
-        if eqn.effects
-    )
