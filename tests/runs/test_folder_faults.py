@@ -19,6 +19,8 @@ from jaxlog_tracking.runs.reader import merged_rows
 from tests.runs.outputs import Driver, cells, files, new_tracker, run_python, step, wait_until
 from tests.tracker.helpers import table
 
+REPLACES_A_VALUE = pytest.mark.filterwarnings("ignore:At step 1, both a window and tracker.write")
+
 NEW_JOB = """
     from tests.runs.outputs import new_tracker, step
     with new_tracker("tensorboard") as tracker:
@@ -28,6 +30,7 @@ NEW_JOB = """
 
 @pytest.mark.parametrize("logs_again", [True, False])
 @pytest.mark.guarantee
+@REPLACES_A_VALUE
 def test_a_writer_whose_folder_was_replaced_leaves_the_new_run_alone(logs_again):
     old = new_tracker("tensorboard", config={"old": True})
     step(old, norm=1)
@@ -159,6 +162,7 @@ def test_rows_that_wait_for_a_slow_disk_hold_up_nothing_and_share_an_append(monk
     assert len(sizes) < 10
 
 
+@REPLACES_A_VALUE
 def test_write_and_phases_obey_the_limit_on_keys(monkeypatch):
     monkeypatch.setattr(select, "MAX_KEYS", 3)
     with new_tracker() as tracker:
