@@ -26,7 +26,7 @@ from jaxlog_tracking.reducers.numerics import (
     sum_halves,
     widened,
 )
-from jaxlog_tracking.reducers.power_sums import Moments, total_weight_of, twin
+from jaxlog_tracking.reducers.power_sums import Moments, lookalike, total_weight_of
 
 
 class Mean(Moments):
@@ -141,7 +141,7 @@ class Std(Moments):
     def measure_batch(self, elements: Elements) -> Fields:
         centre = elements.mean(elements.scaled())
         first = elements.sum(elements.scaled() - elements.spread(centre))
-        second = elements.sum((elements.scaled() - elements.spread(twin(centre))) ** 2)
+        second = elements.sum((elements.scaled() - elements.spread(lookalike(centre))) ** 2)
         return {"centre": centre, "first": first, "second": second}
 
     def merge_batch(self, stack: Stack) -> Fields:

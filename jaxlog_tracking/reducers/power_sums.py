@@ -43,6 +43,7 @@ class Moments(Reducer):
     powers: ClassVar[Mapping[str, int]]  # for each field, the power of the values that it grows with
 
     def is_large(self, shape: tuple[int, ...], axes: Axes) -> bool:
+        # The whole array counts, as one pass serves all its keys.
         return bool(axes) and math.prod(shape) >= 2**11
 
     def measure_large(self, value: jax.Array, weight: jax.Array | None, axes: Axes) -> Fields:
@@ -86,13 +87,13 @@ class _Unscaled(Elements):
         factor: Array | None,
     ) -> None:
         self.xp, self.axes, self.raw, self.given_weight, self._factor = jnp, axes, value, weight, factor
-        self.floats, self.common = value.astype(np.float32), {"weight": total_weight}
+        self.floats, self.common = jnp.asarray(value, np.float32), {"weight": total_weight}
         self.weights = None if weight is None else jnp.broadcast_to(weight, value.shape).astype(np.float32)
 
     def scaled(self) -> Array:
         if self._factor is None:
             return self.floats
-        factor, self._factor = self._factor, twin(self._factor)
+        factor, self._factor = self._factor, lookalike(self._factor)
         return self.floats * self.spread(factor)
 
     def weighted(self, terms: Array) -> Array:
@@ -101,16 +102,17 @@ class _Unscaled(Elements):
         return super().weighted(terms)
 
 
-def twin(x: Array) -> Array:
+def lookalike(x: Array) -> Array:
     """The same finite number, which XLA takes for another. It stores an array whole if two sums share it."""
     return x + 0 * x
 
 
 def total_weight_of(value: jax.Array, weight: jax.Array | None, axes: Axes) -> jax.Array:
+    """The sum of the weights, broadcast to the values, over `axes`. Without weights, each element counts once."""
     shape = value.shape
     kept = [size for axis, size in enumerate(shape) if axis not in axes]
     if weight is None:
-        return jnp.full_like(value, value.size / math.prod(kept), np.float32, kept)
+        return jnp.full_like(value, float(math.prod(shape[axis] for axis in axes)), np.float32, kept)
     weight = weight.reshape(weight.shape or (1,) * len(shape))
     repeats = math.prod(shape[axis] // weight.shape[axis] for axis in axes)
     axis = max(axes, key=weight.shape.__getitem__)

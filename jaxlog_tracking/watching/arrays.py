@@ -11,17 +11,8 @@ import numpy as np
 from jaxlog_tracking.buffers.select import check_key_count
 from jaxlog_tracking.errors import JaxLogTypeError, JaxLogValueError, suggest, warn
 from jaxlog_tracking.reducers import advice_on, reducer_named
-from jaxlog_tracking.reducers.base import (
-    Partial,
-    Reducer,
-    check_reducer,
-    measure,
-    measure_on_host,
-)
-from jaxlog_tracking.reducers.numerics import (
-    in_device_memory,
-    with_automatic_sharding,
-)
+from jaxlog_tracking.reducers.base import Partial, Reducer, check_reducer, measure, measure_on_host
+from jaxlog_tracking.reducers.numerics import in_device_memory, with_automatic_sharding
 from jaxlog_tracking.rows import matches
 from jaxlog_tracking.tree.keys import KeyClaims, join, split_axis
 from jaxlog_tracking.tree.libraries import is_random_state

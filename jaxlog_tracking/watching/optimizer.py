@@ -392,7 +392,9 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
                 return _UNKNOWN
             pairs = ((numbers["updates", key], numbers[other, key]) for key in keys)
             value = tables.inner_product(pairs, watched.dtype) / total["updates"] / total[other]
-            return jnp.clip(value, -1, 1), jnp.isfinite(value)
+            # Each product that is too small for the dtype counts as 0. Below this, they could shift it by 0.01.
+            least = 100 * elements * float(np.finfo(watched.dtype).tiny)
+            return jnp.clip(value, -1, 1), jnp.isfinite(value) & (total["updates"] * total[other] > least)
 
         readings = {
             "cosine_to_grads": cosine_to("grads"),

@@ -20,6 +20,8 @@ Stats: TypeAlias = tuple[str | Reducer, ...]
 
 # Zeros change no norm, so rows of up to this many elements can be padded to one length.
 _SHORT = 512
+# On a CPU the rounding error of `dot` grows with the length, unlike that of `sum`. Up to here it is below 1e-4.
+_LONGEST_DOT = 2**16
 
 
 class Measured(NamedTuple):
@@ -116,13 +118,15 @@ class Tables:
         return [found if split is None else jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)]
 
     def inner_product(self, pairs: Iterable[tuple[int, int]], dtype: np.dtype) -> jax.Array:
-        """The real part of the summed inner products of the arrays with these numbers, in at least this dtype."""
+        """The real part of the summed inner products of the arrays with these numbers, in this dtype."""
         others = dict(pairs)
         sums = []
         for rows, sources in self._tables:
             places = defaultdict(list)
             for row, at in enumerate(sources):
                 places[at].append(row)
+            if is_on_a_mesh(rows) and len(places) < len(rows):
+                continue  # The rows of a split may be on different devices, and would have to be gathered.
             if inside := [(at, others.pop(at)) for at in places if others.get(at) in places]:
                 sides = (np.concatenate([places[at] for at in side]) for side in zip(*inside, strict=True))
                 sums.append(_product_of_rows(rows, next(sides), next(sides), dtype))
@@ -131,14 +135,17 @@ class Tables:
 
 
 def _product(x: jax.Array, y: jax.Array, dtype: np.dtype) -> jax.Array:
-    return jnp.sum((jnp.conj(x).astype(jnp.promote_types(x.dtype, dtype)) * y).real)
+    common = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(x) or jnp.iscomplexobj(y) else dtype
+    return jnp.sum((jnp.conj(x.astype(common)) * y.astype(common)).real)
 
 
 def _product_of_rows(table: jax.Array, ones: np.ndarray, others: np.ndarray, dtype: np.dtype) -> jax.Array:
+    """The inner product of two lists of a table's rows."""
     blocks = np.arange(len(table)).reshape(-1, len(ones)).tolist() if len(table) % len(ones) == 0 else []
     if (
         ones.tolist() not in blocks
         or others.tolist() not in blocks
+        or table.size > len(blocks) * _LONGEST_DOT
         or table.dtype != dtype
         or is_on_a_mesh(table)
     ):

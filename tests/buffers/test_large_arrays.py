@@ -110,6 +110,17 @@ def test_lanes_of_a_vmap_keep_their_own_scales_and_the_branch(of_value, of_mask)
     assert branches(mapped.lower(*given).as_text()) == 1
 
 
+def test_a_vmap_may_have_no_lanes():
+    norms = jax.vmap(lambda x: watch(x)["norm"].data)
+    assert jax.jit(norms)(np.ones((0, LARGE), np.float32)).shape == (0,)
+
+
+def test_numpy_does_not_warn_of_an_overflow_without_jit():
+    with jax.disable_jit():
+        sums = REDUCERS["rms"].sum_powers(np.full(4, 2.0**100, np.float32), (0,))
+    assert float(sums["squares"]) ** 0.5 / float(sums["factor"]) == 2.0**101
+
+
 def test_sums_have_no_gradient():
     def loss(x):
         state = measure(x, REDUCERS["rms"])
@@ -206,6 +217,23 @@ def test_arrays_that_share_a_table_keep_their_own_numbers():
     assert found["updates/cosine_to_params"] == pytest.approx(-g @ p / np.sqrt((g @ g) * (p @ p)), abs=1e-7)
 
 
+def health_logs(grads, params, **options):
+    tx = watch_optimizer(optax.identity(), health=True, **options)
+    return tx.update(grads, tx.init(params), params)[1].logs
+
+
+@pytest.mark.parametrize(
+    ("count", "value", "dtype", "expected"),
+    [(12, 0.1, "float32", -1), (1, 0.5, "float8_e4m3fn", -1), (1, 1e-25, "float32", None)],
+    ids=["many elements", "8 bits", "products that vanish"],
+)
+def test_a_cosine_is_precise_or_left_out(count, value, dtype, expected):
+    grads = [np.full(LARGE - 8, value, jnp.dtype(dtype))] * count
+    with JaxLogTracker() as tracker, jax.numpy_dtype_promotion("strict"):
+        tracker.log(jax.jit(health_logs)(grads, [-x for x in grads]))
+    assert tracker.latest.get("updates/cosine_to_params") == pytest.approx(expected, abs=2e-6)
+
+
 COLLECTIVE = re.compile(r"= (\(.*?\)|\S+) (?:all-reduce|all-gather|all-to-all|collective-permute)\(")
 
 
@@ -235,6 +263,12 @@ def test_collectives_do_not_grow_with_the_keys():
 def test_only_the_steps_own_words_cross_devices(fn, options):
     shapes = re.findall(r"\[([\d,]*)\]", " ".join(collectives(fn, (16, 4096), **options)))
     assert 0 < sum(math.prod(int(size) for size in shape.split(",") if size) for shape in shapes) <= 16 * 8
+
+
+def test_cosines_gather_no_arrays_that_are_sharded_along_their_split():
+    found = collectives(lambda x: health_logs([x, x + 1], [x + 2, x + 3], split=0), (8, 1000))
+    assert found
+    assert "1000" not in " ".join(found)
 
 
 NAMES = *(name for name in REDUCERS if name != "merge"), "median"
