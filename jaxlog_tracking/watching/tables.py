@@ -20,7 +20,7 @@ Stats: TypeAlias = tuple[str | Reducer, ...]
 
 # Zeros change no norm, so rows of up to this many elements can be padded to one length.
 _SHORT = 512
-# On a CPU the rounding error of `dot` grows with the length, unlike that of `sum`. Up to here it is below 1e-4.
+# On a CPU the rounding error of `dot` grows with the length, unlike that of `sum`. Here it reaches 1e-4.
 _LONGEST_DOT = 2**16
 
 
@@ -102,7 +102,10 @@ class Tables:
         """The states of large arrays of one type, with their rows in order."""
         arrays, split = [self._arrays[at] for at in group], self._splits[group[0]]
         # Sums are quick to compile. Other statistics are worth a loop, which compiles them once.
-        if len(arrays) == 1 or all(isinstance(reducer, Moments) for reducer in self._reducers):
+        are_sums = all(isinstance(reducer, Moments) for reducer in self._reducers)
+        # The rows of a split may be on different devices. Stacked, those of all arrays are gathered at once.
+        may_be_sharded = split is not None and is_on_a_mesh(arrays[0])
+        if len(arrays) == 1 or (are_sums and not may_be_sharded):
             return [self._states(x, split) for x in arrays]
 
         def one_by_one(*arrays: jax.Array) -> Any:

@@ -224,13 +224,16 @@ def health_logs(grads, params, **options):
 
 @pytest.mark.parametrize(
     ("count", "value", "dtype", "expected"),
-    [(12, 0.1, "float32", -1), (1, 0.5, "float8_e4m3fn", -1), (1, 1e-25, "float32", None)],
+    [(12, 0.1, "float32", 0.5), (1, 0.5, "float8_e4m3fn", 0.5), (1, 1e-20, "float32", None)],
     ids=["many elements", "8 bits", "products that vanish"],
 )
 def test_a_cosine_is_precise_or_left_out(count, value, dtype, expected):
-    grads = [np.full(LARGE - 8, value, jnp.dtype(dtype))] * count
+    grads, params = (
+        [np.tile(np.multiply(signs, value), LARGE // 5).astype(jnp.dtype(dtype))] * count
+        for signs in ([1, 1, 1, 1], [1, 1, 1, -1])
+    )
     with JaxLogTracker() as tracker, jax.numpy_dtype_promotion("strict"):
-        tracker.log(jax.jit(health_logs)(grads, [-x for x in grads]))
+        tracker.log(jax.jit(health_logs)(grads, params))
     assert tracker.latest.get("updates/cosine_to_params") == pytest.approx(expected, abs=2e-6)
 
 
@@ -269,6 +272,15 @@ def test_cosines_gather_no_arrays_that_are_sharded_along_their_split():
     found = collectives(lambda x: health_logs([x, x + 1], [x + 2, x + 3], split=0), (8, 1000))
     assert found
     assert "1000" not in " ".join(found)
+
+
+def test_collectives_do_not_grow_with_the_arrays_that_are_sharded_along_their_split():
+    def step(count, x):
+        tx, arrays = watch_optimizer(optax.identity(), split=0), [x + at for at in range(count)]
+        return tx.update(arrays, tx.init(arrays))[1]
+
+    few, many = (len(collectives(functools.partial(step, count), (8, LARGE))) for count in (2, 4))
+    assert 0 < many == few
 
 
 NAMES = *(name for name in REDUCERS if name != "merge"), "median"
