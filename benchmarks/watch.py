@@ -137,6 +137,18 @@ def compile_in_turns(contestants, stack, args):
             each.compile(stack, args.window)
 
 
+def print_table(title, contestants, steps):
+    stages = "".join(f"{stage:>12}" for stage in FirstCall._fields)
+    print(f"\n{title:24}{'step, ms':>9}{'spread':>7}{'first call, s':>14}{stages}  kernels")
+    for name, each in contestants.items():
+        stages = "".join(f"{seconds:12.2f}" for seconds in np.median(each.first_calls, 0))
+        kernels, in_branches = each.kernels
+        print(
+            f"{name:24}{1e3 * step_time(steps[name]):9.2f}{1e3 * spread(steps[name].ravel()):7.2f}"
+            f"{np.median(np.sum(each.first_calls, 1)):14.2f}{stages}  {kernels} ({in_branches} in branches)"
+        )
+
+
 def against_hand(args):
     for library, layout in itertools.product(args.libraries, args.layouts):
         sizes = (TINY if args.quick else SMALL) | {"library": library, "scanned": layout == "scanned"}
@@ -149,18 +161,7 @@ def against_hand(args):
                 for each in list(ways.values())[3:]:
                     each.compile(stack, args.window)
             steps = seconds_per_step(ways, args.rounds, args.window)
-        stages = "".join(f"{stage:>12}" for stage in FirstCall._fields)
-        print(
-            f"\n{f'{library}, {layout}':24}{'step, ms':>9}{'spread':>7}{'first call, s':>14}{stages}  kernels"
-        )
-        for name, each in ways.items():
-            stages = "".join(f"{x:12.2f}" for x in np.median(each.first_calls, 0))
-            print(
-                f"{name:24}{1e3 * step_time(steps[name]):9.2f}{1e3 * spread(steps[name].ravel()):7.2f}"
-                f"{np.median(np.sum(each.first_calls, 1)):14.2f}{stages}  {{}} ({{}} in branches)".format(
-                    *each.kernels
-                )
-            )
+        print_table(f"{library}, {layout}", ways, steps)
         print(verdict("step / by hand", step_ratio(steps[OURS], steps[HAND]), 1.1))
         print(verdict("first call / by hand", first_call_ratio(ways[OURS], ways[HAND]), 1.1))
         for name in list(ways)[3:]:
