@@ -20,8 +20,6 @@ Stats: TypeAlias = tuple[str | Reducer, ...]
 
 # Zeros change no norm, so rows of up to this many elements can be padded to one length.
 _SHORT = 512
-# On a CPU the rounding error of `dot` grows with the length, unlike that of `sum`. Here it reaches 1e-4.
-_LONGEST_DOT = 2**16
 
 
 class Measured(NamedTuple):
@@ -132,31 +130,15 @@ class Tables:
                 continue  # The rows of a split may be on different devices, and would have to be gathered.
             if inside := [(at, others.pop(at)) for at in places if others.get(at) in places]:
                 sides = (np.concatenate([places[at] for at in side]) for side in zip(*inside, strict=True))
-                sums.append(_product_of_rows(rows, next(sides), next(sides), dtype))
+                sums.append(_product(take(rows, next(sides)), take(rows, next(sides)), dtype))
         sums += [_product(self._arrays[one], self._arrays[other], dtype) for one, other in others.items()]
         return jnp.stack(sums).sum()
 
 
 def _product(x: jax.Array, y: jax.Array, dtype: np.dtype) -> jax.Array:
+    # A CPU's `dot` would take half the time, but it loses three digits over a long sum.
     common = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(x) or jnp.iscomplexobj(y) else dtype
     return jnp.sum((jnp.conj(x.astype(common)) * y.astype(common)).real)
-
-
-def _product_of_rows(table: jax.Array, ones: np.ndarray, others: np.ndarray, dtype: np.dtype) -> jax.Array:
-    """The inner product of two lists of a table's rows."""
-    blocks = np.arange(len(table)).reshape(-1, len(ones)).tolist() if len(table) % len(ones) == 0 else []
-    if (
-        ones.tolist() not in blocks
-        or others.tolist() not in blocks
-        or table.size > len(blocks) * _LONGEST_DOT
-        or table.dtype != dtype
-        or is_on_a_mesh(table)
-    ):
-        return _product(take(table, ones), take(table, others), dtype)
-    # Each tree is one block of rows, so the products with all trees share a pass.
-    matrix = table.reshape(len(blocks), -1)
-    products = jnp.dot(matrix, matrix[blocks.index(ones.tolist())], precision="highest")
-    return products[blocks.index(others.tolist())]
 
 
 def _padded_together(tables: Sequence[_Table]) -> _Table:
