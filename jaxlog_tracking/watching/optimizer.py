@@ -309,16 +309,17 @@ def _logs_if_due(watched: Watched, update: _Update, due: jax.Array | None) -> Op
     return logs
 
 
-def _tables(watched: Watched, arrays: Sequence[tuple[str, jax.Array]]) -> Tables:
+def _tables(watched: Watched, trees: Mapping[str, Mapping[str, jax.Array]]) -> Tables:
     with_splits: list[tuple[jax.Array, int | None]] = []
-    for key, array in arrays:
+    for key, array in (pair for tree in trees.values() for pair in tree.items()):
         axis, size = watched.split_of(key) or (None, 1)
         if axis is not None and array.shape[axis:][:1] != (size,):
             raise JaxLogValueError(
                 f"{key!r} was split in {size} on axis {axis} when the state was made, and has shape {array.shape}."
             )
         with_splits.append((array, None if axis is None else axis % array.ndim))
-    return Tables(with_splits or [(jnp.zeros((), watched.dtype), None)], watched.stats)
+    sides = [prefix for prefix, tree in trees.items() for _ in tree] if watched.health else ()
+    return Tables(with_splits or [(jnp.zeros((), watched.dtype), None)], watched.stats, sides)
 
 
 @functools.partial(jax.jit, static_argnames="watched")
@@ -330,7 +331,7 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
     ]
     rows = {place: row for row, place in enumerate(places)}
     parts = [(key, index) for key in watched.keys for index in watched.indices(key)]
-    tables = _tables(watched, [pair for tree in trees.values() for pair in tree.items()])
+    tables = _tables(watched, trees)
     # A last row of zeros stands for what is missing.
     found = jax.tree.map(lambda x: pad(x, 0, 1), tables.statistics())
     norms = found["norm"].data.astype(watched.dtype)

@@ -39,10 +39,14 @@ class _Table(NamedTuple):
 class Tables:
     """Arrays, each with the axis of its split or `None`, sorted so that they can share kernels.
 
-    Of the `stats`, it takes those that are finished in each step, and always the norm.
+    Of the `stats`, it takes those that are finished in each step, and always the norm. `sides` may give each array a
+    name, such as that of its tree. Arrays with different names then share no table, which `inner_product` needs.
     """
 
-    def __init__(self, arrays: Sequence[tuple[jax.Array, int | None]], stats: Stats) -> None:
+    def __init__(
+        self, arrays: Sequence[tuple[jax.Array, int | None]], stats: Stats, sides: Sequence[str] = ()
+    ) -> None:
+        sides = sides or [""] * len(arrays)
         all_stats = reducers_in(tuple(dict.fromkeys(("norm", *stats))))
         self._reducers = tuple(stat.of_one_step for stat in all_stats if stat.over_steps)
         self._arrays = [in_device_memory(array) for array, _ in arrays]
@@ -51,8 +55,8 @@ class Tables:
         self._others: list[list[int]] = []  # arrays of one type that are in no table
         equals: dict[Hashable, list[int]] = defaultdict(list)
         for at, (array, split) in enumerate(zip(self._arrays, self._splits, strict=True)):
-            equals[jax.typeof(array), split].append(at)
-        short: dict[np.dtype, list[_Table]] = defaultdict(list)
+            equals[sides[at], jax.typeof(array), split].append(at)
+        short: dict[Hashable, list[_Table]] = defaultdict(list)
         for group in equals.values():
             if len(arrays) == 1 or self._arrays[group[0]].size >= LARGE:
                 self._others.append(group)
@@ -60,7 +64,7 @@ class Tables:
             table = self._table_of(group)
             is_short = table.rows.size <= len(table.rows) * _SHORT and not is_on_a_mesh(table.rows)
             if is_short and len(self._reducers) == 1:
-                short[table.rows.dtype].append(table)
+                short[sides[group[0]], table.rows.dtype].append(table)
             else:
                 self._tables.append(table)
         self._tables += map(_padded_together, short.values())
@@ -120,19 +124,14 @@ class Tables:
 
     def inner_product(self, pairs: Iterable[tuple[int, int]], dtype: np.dtype) -> jax.Array:
         """The real part of the summed inner products of the arrays with these numbers, in this dtype."""
-        others = dict(pairs)
-        sums = []
+        others, by_sources = dict(pairs), {tuple(sources): rows for rows, sources in self._tables}
+        factors = []
         for rows, sources in self._tables:
-            places = defaultdict(list)
-            for row, at in enumerate(sources):
-                places[at].append(row)
-            if is_on_a_mesh(rows) and len(places) < len(rows):
-                continue  # The rows of a split may be on different devices, and would have to be gathered.
-            if inside := [(at, others.pop(at)) for at in places if others.get(at) in places]:
-                sides = (np.concatenate([places[at] for at in side]) for side in zip(*inside, strict=True))
-                sums.append(_product(take(rows, next(sides)), take(rows, next(sides)), dtype))
-        sums += [_product(self._arrays[one], self._arrays[other], dtype) for one, other in others.items()]
-        return jnp.stack(sums).sum()
+            if (partner := by_sources.get(tuple(others.get(at, -1) for at in sources))) is not None:
+                factors.append((rows, partner))
+                others = {one: other for one, other in others.items() if one not in sources}
+        factors += [(self._arrays[one], self._arrays[other]) for one, other in others.items()]
+        return jnp.stack([_product(x, y, dtype) for x, y in factors]).sum()
 
 
 def _product(x: jax.Array, y: jax.Array, dtype: np.dtype) -> jax.Array:
