@@ -31,13 +31,14 @@ def main(argv=None):
     for title, medians in json.loads(args.results.read_text()).items():
         workload, keys = title.split()
         workloads.setdefault(workload, {})[int(keys)] = medians
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    figure = Figure(figsize=(3 + 4 * len(workloads), 4.2), layout="constrained")
     panels = figure.subplots(1, len(workloads), squeeze=False)[0]
     for panel, (workload, by_keys) in zip(panels, workloads.items(), strict=True):
         for name, (color, dashes, width) in STYLES.items():
             keys = sorted(count for count in by_keys if name in by_keys[count])
             times = [by_keys[count][name] for count in keys]
-            panel.loglog(keys, times, dashes, marker=".", color=color, linewidth=width, label=name)
+            if keys:
+                panel.loglog(keys, times, dashes, marker=".", color=color, linewidth=width, label=name)
         panel.set(title=f"{workload} step", xlabel="keys", ylabel="µs per step")
         panel.grid(alpha=0.25)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
