@@ -19,6 +19,8 @@ JAX_CORE := tests/tracing tests/buffers/test_reducers.py tests/buffers/test_acce
 	$(addprefix tests/tracker/test_,jit.py scan.py log_steps.py repeated_writes.py)
 # .ci/run has run the tests of numerics already, and never leaves out the test of a guarantee.
 CI_ARGS := $(addprefix --ignore ,$(NUMERICS)) $(if $(SLOW),,-m "not slow or guarantee")
+# pytest does not apply --ignore to a folder that testpaths names, so integrations/ is left out of those.
+EVERYDAY_ARGS := -o testpaths="tests jaxlog_tracking" $(addprefix --ignore ,$(NUMERICS))
 
 .PHONY: demo test test-numerics test-jax test-tracing test-lowest test-setup check check-install docs bench gpu
 
@@ -27,7 +29,7 @@ demo: $(VENV)/demo.installed
 
 # SLOW=1 adds the tests that are marked slow, those against outside systems, and those of test-numerics.
 test: $(VENV)/test.installed
-	$(PYTEST) $(UNLESS_SLOW) $(if $(SLOW)$(IN_CI),,$(addprefix --ignore ,integrations $(NUMERICS))) $(if $(IN_CI),$(CI_ARGS)) $(PYTEST_ARGS)
+	$(PYTEST) $(UNLESS_SLOW) $(if $(SLOW)$(IN_CI),,$(EVERYDAY_ARGS)) $(if $(IN_CI),$(CI_ARGS)) $(PYTEST_ARGS)
 
 # conftest.py trades XLA's optimisation for quick compiling, unless XLA_FLAGS is set. Optimised code can round
 # differently, so this runs the code that users get.
