@@ -185,7 +185,7 @@ def test_an_output_that_is_only_passed_on_is_measured_once():
     model = Pair(scale(2), Pair(scale(3), scale(4)))
     step = collect(jax.grad(lambda model: probe(model)(jnp.ones(4096)).var()))
     assert len(jax.eval_shape(step, model)[1]) == 10
-    assert str(jax.make_jaxpr(step)(model)).count("name=measure_apart") == 6
+    assert str(jax.make_jaxpr(step)(model)).count("name=_column_of") == 6
 
 
 def test_a_layer_without_arrays_has_a_key_for_each_index_and_a_reversed_scan_keeps_the_indices():

@@ -271,5 +271,18 @@ def on_one_cpu(special: Callable[..., Result], general: Callable[..., Result], *
     return result
 
 
+@jax.jit
+def computed_once(array: jax.Array) -> jax.Array:
+    """The same array. One CPU stores it, and does not repeat its computation in each kernel that reads it."""
+
+    def through_a_branch(x: jax.Array) -> Any:
+        # With JAX 0.10, XLA drops a barrier before it makes its kernels, but after it has simplified the branches.
+        barrier: Any = jax.lax.optimization_barrier
+        return jax.lax.cond(barrier(np.True_), lambda: x, lambda: barrier(x))
+
+    stored: jax.Array = on_one_cpu(through_a_branch, lambda x: x, array)
+    return stored
+
+
 def is_on_a_mesh(array: jax.Array) -> bool:
     return bool(jax.typeof(array).sharding.mesh.size > 1)

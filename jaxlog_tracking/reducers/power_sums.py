@@ -4,7 +4,8 @@ The plain sums are right unless they leave a safe range, which they also do if a
 are the values summed again, times a factor. One CPU decides that in a branch. Other devices make all sums at once.
 
 The sums are one primitive, so that only the way of the platform in use is traced, and only once all `vmap`s are
-known: under one, a branch would always run both of its sides.
+known: under one, a branch would always run both of its sides. Another gives the finished value. That fits float32
+without a factor, so a CPU can sum again in float64, which takes far less code.
 """
 
 import functools
@@ -16,6 +17,7 @@ from typing import Any, ClassVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -28,12 +30,15 @@ from jaxlog_tracking.reducers.numerics import (
     is_float,
     is_on_a_mesh,
     on_one_cpu,
+    widened,
 )
 
 # Sums whose magnitude is in this range have neither overflowed nor lost anything that matters to underflow. If
 # they are below or above it, one of these factors brings the values in.
 _SAFE_RANGE = 2.0**-30, 2.0**45
 _FACTORS = np.float32(2.0**80), np.float32(2.0**-80)
+# Below so many elements, a branch costs a CPU more than the slower sums of float64 do.
+_WORTH_A_BRANCH = 2**13
 
 
 class Moments(Reducer):
@@ -48,7 +53,11 @@ class Moments(Reducer):
 
     def measure_large(self, value: jax.Array, weight: jax.Array | None, axes: Axes) -> Fields:
         if weight is None or weight.dtype == bool:
-            return cast(Fields, _in_own_unit(self, self.sum_powers(value, axes, weight)))
+            masks = [] if weight is None else [weight.reshape(weight.shape or (1,) * value.ndim)]
+            sums = zip(
+                ("factor", *self.powers), _sums_p.bind(value, *masks, reducer=self, axes=axes), strict=True
+            )
+            return cast(Fields, _in_own_unit(self, dict(sums, weight=total_weight_of(value, weight, axes))))
 
         # Other weights have a range of their own to mind, so no factor would do.
         def carefully(value: jax.Array) -> Fields:
@@ -66,13 +75,9 @@ class Moments(Reducer):
 
         return on_one_cpu(carefully_if_needed, carefully, value)
 
-    def sum_powers(self, value: jax.Array, axes: Axes, mask: jax.Array | None = None) -> Fields:
-        """The `weight` of a large array, and the sums of its values times `factor`. They cannot be merged yet."""
-        masks = [] if mask is None else [mask.reshape(mask.shape or (1,) * value.ndim)]
-        sums = _sums_p.bind(value, *masks, reducer=self, axes=axes)
-        return dict(
-            zip(("factor", *self.powers), sums, strict=True), weight=total_weight_of(value, mask, axes)
-        )
+    def finished(self, value: jax.Array, axes: Axes) -> jax.Array:
+        """The finished value of an array of floats of up to 32 bits, whose gradient has been stopped."""
+        return cast(jax.Array, _finished_p.bind(value, reducer=self, axes=axes)[0])
 
 
 class _Unscaled(Elements):
@@ -87,7 +92,7 @@ class _Unscaled(Elements):
         factor: Array | None,
     ) -> None:
         self.xp, self.axes, self.raw, self.given_weight, self._factor = jnp, axes, value, weight, factor
-        self.floats, self.common = jnp.asarray(value, np.float32), {"weight": total_weight}
+        self.floats, self.common = widened(jnp.asarray(value)), {"weight": total_weight}
         self.weights = None if weight is None else jnp.broadcast_to(weight, value.shape).astype(np.float32)
 
     def scaled(self) -> Array:
@@ -194,38 +199,89 @@ def _sums_on_a_cpu(
     return [factor, *(sums[name] for name in reducer.powers)]
 
 
-def _types_of_sums(*operands: Any, reducer: Moments, axes: Axes) -> list[Any]:
-    def one_sum(value: jax.Array, *masks: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.where(masks[0], value, 0) if masks else value, axes, np.float32)
-
-    return list(jax.make_jaxpr(one_sum)(*operands).out_avals) * (1 + len(reducer.powers))
-
-
-def _sums_in_lanes(
-    axis_data: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, reducer: Moments, axes: Axes
-) -> tuple[list[jax.Array], list[int | None]]:
-    """The rule for `vmap`. The axis of its lanes is one more to keep, and stays where the values have it."""
-    count = 1 + len(reducer.powers)
-    if all(dim is None for dim in dims):
-        return _sums_p.bind(*operands, reducer=reducer, axes=axes), [None] * count
-    lanes = dims[0] or 0
-    moved = [
-        x
-        if dim == lanes
-        else jnp.moveaxis(
-            batching.bdim_at_front(x, dim, axis_data.size, axis_data.explicit_mesh_axis), 0, lanes
-        )
-        for x, dim in zip(operands, dims, strict=True)
-    ]
-    sums = _sums_p.bind(*moved, reducer=reducer, axes=tuple(axis + (axis >= lanes) for axis in axes))
-    return sums, [lanes - sum(axis < lanes for axis in axes)] * count
+def _finish(reducer: Moments, sums: Fields, count: int) -> jax.Array:
+    """The value of the plain sums of so many elements."""
+    one = np.ones((), next(iter(sums.values())).dtype)
+    return cast(jax.Array, reducer.finish(sums | {"peak": one, "weight": one * count}))
 
 
-# Its operands are values and perhaps a mask of their rank. They come from `stop_gradient`, so it needs no derivative.
-_sums_p = Primitive("jaxlog_sums")
-_sums_p.multiple_results = True
-_sums_p.def_impl(_sums_without_branch)
-_sums_p.def_abstract_eval(_types_of_sums)
-batching.fancy_primitive_batchers[_sums_p] = _sums_in_lanes
-mlir.register_lowering(_sums_p, mlir.lower_fun(_sums_without_branch, multiple_results=True))
-mlir.register_lowering(_sums_p, mlir.lower_fun(_sums_on_a_cpu, multiple_results=True), platform="cpu")
+def _finished_without_branch(value: jax.Array, *, reducer: Moments, axes: Axes) -> list[jax.Array]:
+    factor, *sums = _sums_without_branch(value, reducer=reducer, axes=axes)
+    count = math.prod(value.shape[axis] for axis in axes)
+    return [_finish(reducer, dict(zip(reducer.powers, sums, strict=True)), count) / factor]
+
+
+def _finished_on_a_cpu(value: jax.Array, *, reducer: Moments, axes: Axes) -> list[jax.Array]:
+    if is_on_a_mesh(value):
+        return _finished_without_branch(value, reducer=reducer, axes=axes)
+    count = math.prod(value.shape[axis] for axis in axes)
+
+    def sums_in(dtype: type) -> Fields:
+        return reducer.measure_batch(_Unscaled(value.astype(dtype), None, axes, dtype(count), None))
+
+    with jax.enable_x64():
+        if value.size < _WORTH_A_BRANCH:
+            sums = sums_in(np.float64)
+        else:
+            # Otherwise the branch may get another layout than the plain sums, and so a second copy of the array.
+            value = with_layout_constraint(value, Layout(tuple(range(value.ndim))))
+            plain = sums_in(np.float32)
+            sums = jax.lax.cond(
+                _is_safe(reducer, plain).all(),
+                lambda: {name: x.astype(np.float64) for name, x in plain.items()},
+                lambda: sums_in(np.float64),
+            )
+        return [_finish(reducer, sums, count).astype(np.float32)]
+
+
+def _primitive(
+    name: str, general: Callable[..., Any], on_a_cpu: Callable[..., Any], count: Callable[[Moments], int]
+) -> Primitive:
+    """A primitive with `count(reducer)` results, each like a sum over `axes`.
+
+    Its operands are values and perhaps a mask of their rank. They come from `stop_gradient`, so it needs no derivative.
+    """
+
+    def types(*operands: Any, reducer: Moments, axes: Axes) -> list[Any]:
+        def one_sum(value: jax.Array, *masks: jax.Array) -> jax.Array:
+            return jnp.sum(jnp.where(masks[0], value, 0) if masks else value, axes, np.float32)
+
+        return list(jax.make_jaxpr(one_sum)(*operands).out_avals) * count(reducer)
+
+    def in_lanes(
+        axis_data: Any,
+        operands: Sequence[jax.Array],
+        dims: Sequence[int | None],
+        *,
+        reducer: Moments,
+        axes: Axes,
+    ) -> tuple[list[jax.Array], list[int | None]]:
+        """The rule for `vmap`. The axis of its lanes is one more to keep, and stays where the values have it."""
+        if all(dim is None for dim in dims):
+            return primitive.bind(*operands, reducer=reducer, axes=axes), [None] * count(reducer)
+        lanes = dims[0] or 0
+        moved = [
+            x
+            if dim == lanes
+            else jnp.moveaxis(
+                batching.bdim_at_front(x, dim, axis_data.size, axis_data.explicit_mesh_axis), 0, lanes
+            )
+            for x, dim in zip(operands, dims, strict=True)
+        ]
+        results = primitive.bind(*moved, reducer=reducer, axes=tuple(axis + (axis >= lanes) for axis in axes))
+        return results, [lanes - sum(axis < lanes for axis in axes)] * count(reducer)
+
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(general)
+    primitive.def_abstract_eval(types)
+    batching.fancy_primitive_batchers[primitive] = in_lanes
+    mlir.register_lowering(primitive, mlir.lower_fun(general, multiple_results=True))
+    mlir.register_lowering(primitive, mlir.lower_fun(on_a_cpu, multiple_results=True), platform="cpu")
+    return primitive
+
+
+_sums_p = _primitive(
+    "jaxlog_sums", _sums_without_branch, _sums_on_a_cpu, lambda reducer: 1 + len(reducer.powers)
+)
+_finished_p = _primitive("jaxlog_finished", _finished_without_branch, _finished_on_a_cpu, lambda reducer: 1)

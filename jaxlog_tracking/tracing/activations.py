@@ -14,7 +14,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,9 @@ import numpy as np
 
 from jaxlog_tracking.buffers.select import Marked, Selection, kept
 from jaxlog_tracking.errors import JaxLogValueError, listed, suggest, warn
-from jaxlog_tracking.reducers.base import Fields, Partial, Reducer, merge
+from jaxlog_tracking.reducers.base import Partial, Reducer, merge
 from jaxlog_tracking.reducers.numerics import with_automatic_sharding
-from jaxlog_tracking.reducers.together import finish_together, measure_apart
+from jaxlog_tracking.reducers.one_step import Condensed, joined, statistic
 from jaxlog_tracking.rows import matches
 from jaxlog_tracking.tracing.primitives import Activation, Owner, ProbeCall, Recorded, Stacked
 from jaxlog_tracking.tracing.turns import Timed, Timing, timing_of
@@ -254,7 +254,8 @@ def _state_of(records: Sequence[Recorded], stat: Reducer) -> Partial:
     """The merged state of the records, with the axes of all their stacks flattened into one leading axis."""
 
     def by_layer(record: Recorded) -> Partial:
-        partial, depth = record.partials[stat.state.name], len(record.layers)
+        partial: Partial = record.partials[stat.state.name]
+        depth = len(record.layers)
         return partial.map(lambda x: x.reshape(-1, *x.shape[depth:])) if depth > 1 else partial
 
     merged: Partial = functools.reduce(_merge, [by_layer(record.measured()) for record in records])
@@ -275,47 +276,75 @@ def _states(stat: Reducer, found: Sequence[_Calls]) -> Iterator[Timed]:
 def _numbers(stat: Reducer, found: Sequence[_Calls]) -> Iterator[Timed]:
     """The marked values of all outputs for one statistic, each with a finished number."""
     assert stat.over_steps is not None
-    replicas = tuple(range(len(found[0].outputs[0].record.spec.replicas)))
+    replicas = len(found[0].outputs[0].record.spec.replicas)
     # A module that only passes on its child's output has the same array, which is measured once.
     arrays: dict[int, jax.Array] = {}
     # Records of one type have their lanes and calls merged together.
     batches: dict[Hashable, list[list[Recorded]]] = defaultdict(list)
     places: list[tuple[Hashable, int]] = []
     for _, outputs in found:
-        if len(outputs) == 1 and (array := outputs[0].record.value) is not None:
+        records = [each.record for each in outputs]
+        if len(records) == 1 and (array := records[0].value) is not None:
             arrays[id(array)] = array
             places.append((id(array), 0))
             continue
-        records = [each.record if each.record.partials else each.record.measured() for each in outputs]
-        types = (jax.tree.flatten(jax.tree.map(jax.typeof, record.partials)) for record in records)
-        kind = *((x.lanes, x.kept, x.layers) for x in records), *((*leaves, tree) for leaves, tree in types)
+        kind: Hashable
+        if len(records) == 1 and isinstance(own := records[0].partials[stat.state.name], Condensed):
+            kind = records[0].lanes, jax.typeof(own.values)
+        else:
+            records = [record if record.partials else record.measured() for record in records]
+            types = (jax.tree.flatten(jax.tree.map(jax.typeof, record.partials)) for record in records)
+            kind = (
+                *((x.lanes, x.kept, x.layers) for x in records),
+                *((*leaves, tree) for leaves, tree in types),
+            )
         places.append((kind, len(batches[kind])))
         batches[kind].append(records)
-    rows: dict[Hashable, range] = {}
+    starts: dict[Hashable, int] = {}
 
-    def finish(raw: list[jax.Array], reduced: list[list[list[Recorded]]]) -> tuple[jax.Array, jax.Array]:
-        states = [measure_apart(array, stat.state, replicas) for array in raw]
-        states += [_rows_of(batch, stat) for batch in reduced]
-        values, counted, found_at = finish_together(stat, states, [False] * len(raw) + [True] * len(reduced))
-        rows.update(zip([*arrays, *batches], found_at, strict=True))
-        return jnp.moveaxis(jnp.where(counted, values, np.nan), 0, -1), jnp.moveaxis(counted, 0, -1)
+    def finish(raw: list[jax.Array], reduced: list[list[list[Recorded]]]) -> _Columns:
+        values = [_column_of(array, stat, replicas) for array in raw]
+        counted = [jnp.ones((*values[0].shape[:-1], len(raw)), bool)] if raw else []
+        for own, is_counted in (_columns_of(batch, stat) for batch in reduced):
+            values.append(own)
+            counted.append(is_counted)
+        offsets = itertools.accumulate((x.shape[-1] for x in values[:-1]), initial=0)
+        starts.update(zip([*arrays, *batches], offsets, strict=True))
+        return joined(values, replicas), joined(counted, replicas)
 
     values, counted = with_automatic_sharding(finish, list(arrays.values()), list(batches.values()))
     for (keys, (*_, output)), (source, position) in zip(found, places, strict=True):
         for index, key in enumerate(keys):
             if key:
-                row, site = rows[source][position * len(keys) + index], output.record.spec.site
+                column, site = starts[source] + position * len(keys) + index, output.record.spec.site
                 yield Timed(
-                    output.timing(index), Finished(key, site, values, stat.over_steps, counted, index=row)
+                    output.timing(index), Finished(key, site, values, stat.over_steps, counted, index=column)
                 )
 
 
-def _rows_of(batch: Sequence[Sequence[Recorded]], stat: Reducer) -> Fields:
-    """`_state_of` each list of records in a batch of one type, with a row for each of them and each of its layers."""
+# Values, and whether any element counted for them. Their last axis is that of the keys, after those of the replicas.
+_Columns: TypeAlias = tuple[jax.Array, jax.Array]
+
+
+# Jitted so that layers of one shape share a trace.
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _column_of(array: jax.Array, stat: Reducer, replicas: int) -> jax.Array:
+    return jnp.expand_dims(statistic(array, stat, tuple(range(replicas))), -1)
+
+
+def _columns_of(batch: Sequence[Sequence[Recorded]], stat: Reducer) -> _Columns:
+    """For each list of records in a batch of one type, and each of its layers, the statistic of the whole list."""
+    first, *others = batch[0]
+    if not others and isinstance(own := first.partials[stat.state.name], Condensed):
+        stacked = jnp.stack([record.partials[stat.state.name].values for (record,) in batch], first.lanes)
+        values = replace(own, values=stacked).over(first.lanes).values.ravel()
+        return values, jnp.ones(values.shape, bool)
 
     def state(partials: Sequence[dict[str, Partial]]) -> Partial:
         return _state_of([replace(x, partials=own) for x, own in zip(batch[0], partials, strict=True)], stat)
 
     stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *([x.partials for x in records] for records in batch))
     merged: Partial = jax.vmap(state)(stacked)
-    return (merged.map(lambda x: x.reshape(-1, *x.shape[2:])) if batch[0][0].layers else merged).fields
+    merged = merged.map(lambda x: jax.lax.collapse(x, 0, 2)) if first.layers else merged
+    values = jnp.where(merged.counted, stat.finish(merged.for_finishing()), np.nan)
+    return jnp.moveaxis(values, 0, -1), jnp.moveaxis(merged.counted, 0, -1)

@@ -8,7 +8,7 @@ returns the outputs and the records, whose owners' positions are indices into th
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from jaxlog_tracking.errors import JaxLogRuntimeError, warn
+from jaxlog_tracking.reducers.numerics import computed_once
 from jaxlog_tracking.tracing.flow import OnTraced, Traced
 from jaxlog_tracking.tracing.hooks import (
     AnyJaxpr,
@@ -63,15 +64,15 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def per_jaxpr(fn: Callable[[AnyJaxpr], T]) -> Callable[[AnyJaxpr], T]:
-    """A decorator that caches a function of a jaxpr, for as long as that jaxpr is alive."""
-    results: WeakKeyDictionary[AnyJaxpr, T] = WeakKeyDictionary()
+def per_jaxpr(fn: Callable[..., T]) -> Callable[..., T]:
+    """A decorator that caches a function of a jaxpr and further arguments, for as long as that jaxpr is alive."""
+    results: WeakKeyDictionary[AnyJaxpr, dict[Hashable, T]] = WeakKeyDictionary()
 
     @functools.wraps(fn)
-    def remembering(jaxpr: AnyJaxpr) -> T:
-        if jaxpr not in results:
-            results[jaxpr] = fn(jaxpr)
-        return results[jaxpr]
+    def remembering(jaxpr: AnyJaxpr, *others: Hashable) -> T:
+        if others not in (known := results.setdefault(jaxpr, {})):
+            known[others] = fn(jaxpr, *others)
+        return known[others]
 
     return remembering
 
@@ -114,6 +115,8 @@ def evaluate(jaxpr: AnyJaxpr, args: Sequence[jax.Array]) -> Outcome:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
             results, found = _apply(eqn, [read(atom) for atom in _operands(body, eqn)])
+        if eqn.primitive.name in _SUMS and eqn.outvars[0] in _probed_running_sums(body):
+            results = [computed_once(*results)]
         values.update(zip(eqn.outvars, results, strict=True))
         made_by.update(dict.fromkeys(eqn.outvars, position))
         for activation in (record.spec.activation for record in found):
@@ -202,6 +205,36 @@ def _operands(jaxpr: core.Jaxpr, eqn: core.JaxprEqn) -> Sequence[Any]:
         if record.spec.ignores_axes and isinstance(record.value, core.Var):
             return [*eqn.invars[:-1], _rearranged_from(jaxpr).get(record.value, record.value)]
     return eqn.invars
+
+
+_SUMS = "add", "add_any"
+
+
+@per_jaxpr
+def _probed_running_sums(jaxpr: core.Jaxpr) -> set[core.Var]:
+    """The arrays of `probe` that are sums of earlier ones and are added to again, as in a residual stream.
+
+    On a CPU, XLA may compute each of them anew from the first term, so that compiling takes the square of the depth.
+    They have to be stored to be measured, and so may as well be read from there.
+    """
+    sources = _rearranged_from(jaxpr)
+
+    def variables(atoms: Sequence[Any]) -> set[core.Var]:
+        return {sources.get(atom, atom) for atom in atoms if isinstance(atom, core.Var)}
+
+    markers = (
+        record_in(eqn.invars, eqn.params["structure"]) for eqn in jaxpr.eqns if eqn.primitive is record_p
+    )
+    probed = variables([record.value for record in markers if record.spec.activation])
+    running: set[core.Var] = set()
+    continued: set[core.Var] = set()
+    for eqn in jaxpr.eqns if probed else ():
+        if eqn.primitive.name in _SUMS:
+            terms = variables(eqn.invars)
+            continued |= terms & running
+            if terms & probed or terms & running:
+                running.add(eqn.outvars[0])
+    return continued & probed
 
 
 def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Outcome:
@@ -305,9 +338,9 @@ def with_records(jaxpr: AnyJaxpr) -> Rewritten:
 
 
 @per_jaxpr
-def with_partials(jaxpr: AnyJaxpr) -> Rewritten:
+def with_partials(jaxpr: AnyJaxpr, scanned: range = range(0)) -> Rewritten:
     """The jaxpr with its records as further outputs, reduced to partials, which are small whatever the values."""
-    return _rewrite(jaxpr, merged_records)
+    return _rewrite(jaxpr, functools.partial(merged_records, scanned=scanned))
 
 
 @stable_scans()

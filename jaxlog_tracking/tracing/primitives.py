@@ -38,6 +38,7 @@ from jaxlog_tracking.errors import (
     JaxLogWarning,
 )
 from jaxlog_tracking.reducers.base import Partial, Reducer, collapse, measure, merge
+from jaxlog_tracking.reducers.one_step import Condensed
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.hooks import debug_effect, varying_axes
 from jaxlog_tracking.tree.log import PyTree, Reduce, reducers_in
@@ -229,6 +230,12 @@ class RecordSpec:
         """Whether the order of the elements does not matter. Then `probe` need not transpose a module's output."""
         return self.activation is not None and not self.replicas
 
+    @property
+    def can_be_condensed(self) -> bool:
+        """Whether each statistic is finished in each step, and can be made from those of the array's parts."""
+        stats = reducers_in(self.reduce)
+        return self.ignores_axes and all(x.repeatable and x.over_steps not in (None, x.name) for x in stats)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -242,12 +249,14 @@ class Recorded:
     - one axis for each of the owner's stacks;
     - `kept` axes that were not merged, because they may prove to be those of the replicas;
     - one axis for the split, if there is one.
+
+    After `condensed`, each of the `partials` may be a `Condensed`, which `measured` turns into a partial state.
     """
 
     spec: RecordSpec = field(metadata={"static": True})
     value: Any = None
     weight: Any = None
-    partials: dict[str, Partial] = field(default_factory=dict)
+    partials: dict[str, Any] = field(default_factory=dict)
     lanes: int = field(default=0, metadata={"static": True})
     kept: int = field(default=0, metadata={"static": True})
 
@@ -272,12 +281,29 @@ class Recorded:
                 each.state.name: measure(value, each.state, self.weight, keep)
                 for each in reducers_in(spec.reduce)
             }
+        elif self.is_condensed:
+            partials = {name: each.over(self.lanes).as_partial() for name, each in self.partials.items()}
         elif self.lanes:
             partials = {name: self._without_lanes(partial) for name, partial in self.partials.items()}
         else:
             return self
         spec = replace(spec, split=None if spec.split is None else 0, vmaps=0)
         return Recorded(spec, partials=partials, kept=kept)
+
+    def condensed(self) -> "Recorded":
+        """As `measured`, for a record that is unlikely to be merged. Those of `probe` can then do with less."""
+        if self.is_condensed:
+            partials = {name: each.over(self.lanes) for name, each in self.partials.items()}
+        elif self.value is not None and self.spec.can_be_condensed:
+            value = _on_current_mesh(self.value)
+            partials = {stat.name: Condensed.of(value, stat) for stat in reducers_in(self.spec.reduce)}
+        else:
+            return self.measured()
+        return Recorded(replace(self.spec, vmaps=0), partials=partials)
+
+    @property
+    def is_condensed(self) -> bool:
+        return any(isinstance(each, Condensed) for each in self.partials.values())
 
     @property
     def _unmerged_axes(self) -> list[int]:
@@ -336,7 +362,8 @@ class Recorded:
         return self.map(lambda partial: partial.only(keep))
 
     def merged(self, other: "Recorded") -> "Recorded":
-        return self.map(lambda partial: _merge(partial, other.partials[partial.reducer.state.name]))
+        others = other.measured().partials
+        return self.map(lambda partial: _merge(partial, others[partial.reducer.state.name]))
 
     def without_stacks(self, depth: int) -> "Recorded":
         """With the layers of the owner's first `depth` stacks merged."""
@@ -344,6 +371,11 @@ class Recorded:
             return self
         merged = self.map(lambda partial: collapse(partial, depth))
         return merged.with_spec(owner=replace(owner, stacks=owner.stacks[depth:], loops=owner.loops[depth:]))
+
+    def is_per_layer(self, scanned: range) -> bool:
+        """Whether its owner is a layer of a scan over the arrays at these positions."""
+        owner = self.spec.owner
+        return owner is not None and any(position in scanned for _, position in owner.arrays)
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -358,10 +390,13 @@ class Recorded:
         return frozenset().union(*map(varying_axes, jax.tree.leaves(self)))
 
 
-def merged_records(records: Iterable[Recorded]) -> list[Recorded]:
-    """The records reduced to partials. Those with the same spec and shapes are merged into one."""
+def merged_records(records: Iterable[Recorded], scanned: range = range(0)) -> list[Recorded]:
+    """The records reduced to partials. Those with the same spec and shapes are merged into one.
+
+    In the body of a scan, `scanned` has the positions of the arrays that it runs over.
+    """
     groups: dict[Any, Recorded] = {}
-    for record in map(Recorded.measured, records):
+    for record in (each.condensed() if each.is_per_layer(scanned) else each.measured() for each in records):
         shapes = tuple(partial.shape for partial in record.partials.values())
         kind = record.spec, record.kept, record.varying_axes, shapes
         groups[kind] = groups[kind].merged(record) if kind in groups else record

@@ -160,11 +160,8 @@ def _scan(primitive: Primitive, params: Params, operands: Sequence[jax.Array]) -
     """Records that belong to the scanned layers come out stacked, like `ys`. All others are merged in the carry."""
     consts, carries = scan_layout(params)
     scanned = range(consts + carries, len(operands))
-    body = with_partials(params["jaxpr"])
-
-    def is_per_layer(record: Recorded) -> bool:
-        owner = record.spec.owner
-        return owner is not None and any(position in scanned for _, position in owner.arrays)
+    body = with_partials(params["jaxpr"], scanned)
+    is_per_layer = functools.partial(Recorded.is_per_layer, scanned=scanned)
 
     def step(state: tuple[list[Any], list[Recorded]], xs: Sequence[jax.Array]) -> Any:
         carry, totals = state

@@ -25,19 +25,8 @@ from jaxlog_tracking.tracing.record import line_of, record_logs
 from jaxlog_tracking.tree.keys import entry_name, join
 from jaxlog_tracking.tree.log import PackedLog, PackedStates, PyTree, ReduceArgument, reducers_in
 from jaxlog_tracking.watching.arrays import Split, arrays_in, check_splits, check_stats, split_axes, state_of
-from jaxlog_tracking.watching.tables import Measured, Stats, Tables, norm_of_norms, pad, take
-from jaxlog_tracking.watching.update_health import Reading, parts_of_adam
-
-# All have a place whichever optimiser is watched, so that the state's shape depends on `health` alone.
-_HEALTH_KEYS = (
-    "cosine_to_grads",
-    "cosine_to_params",
-    "global_rms",
-    "adam_step_size",
-    "adam_epsilon_share",
-    "adam_decay",
-)
-_UNKNOWN: Reading = np.float32(0), np.False_
+from jaxlog_tracking.watching.tables import Measured, Stats, Tables, norms_of_groups, pad, take
+from jaxlog_tracking.watching.update_health import HEALTH_KEYS, health_readings
 
 
 class Watched(NamedTuple):
@@ -335,12 +324,9 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
     # A last row of zeros stands for what is missing.
     found = jax.tree.map(lambda x: pad(x, 0, 1), tables.statistics())
     norms = found["norm"].data.astype(watched.dtype)
-    total = {
-        prefix: norm_of_norms([take(norms, np.array([rows[at] for at in places if at[0] == prefix] or [-1]))])
-        for prefix in trees
-    }
+    totals = norms_of_groups(norms, [[rows[at] for at in places if at[0] == prefix] for prefix in trees])
     # The zeros that MultiSteps returns are no update, unless another part of a partition has moved.
-    applied = ~update.accumulating | (total["updates"] != 0)
+    applied = ~update.accumulating | (totals[1] != 0)
     columns: dict[str, list[_Columns]] = defaultdict(list)
 
     def add(reducer: str, keys: Sequence[str], measured: Measured, counts: Any) -> None:
@@ -349,65 +335,43 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
             weight = measured.weight * weight.astype(measured.weight.dtype)[:, None]
         columns[reducer].append(_Columns(keys, measured.data.astype(watched.dtype), weight))
 
-    def add_ratios(keys: Sequence[str], change: jax.Array, size: jax.Array, known: Any) -> None:
-        # A bias that starts at zero has no ratio yet.
-        add("mean", keys, Measured(change / jnp.where(size == 0, 1, size)), applied & (size != 0) & known)
+    def counts(is_there: np.ndarray) -> jax.Array:
+        """Whether each key counts. `is_there` has a row for each tree."""
+        is_update = np.repeat([prefix == "updates" for prefix in trees], is_there.shape[1])
+        return (applied | ~is_update) & is_there.ravel()
 
-    at = {prefix: np.array([rows.get((prefix, *part), -1) for part in parts]) for prefix in trees}
-    order = []
+    at = np.array([[rows.get((prefix, *part), -1) for part in parts] for prefix in trees])
+    has_arrays = np.array([[bool(tree)] for tree in trees.values()])
+    add("mean", [join(prefix, "global_norm") for prefix in trees], Measured(totals), counts(has_arrays))
     finished = {stat.name: stat.over_steps for stat in reducers_in(watched.stats) if stat.over_steps}
-    for prefix, tree in trees.items():
-        counts = applied if prefix == "updates" else True
-        add("mean", [join(prefix, "global_norm")], Measured(total[prefix][None]), counts & bool(tree))
-        for name, over_steps in finished.items():
-            measured = jax.tree.map(functools.partial(take, rows=at[prefix]), found[name])
-            add(
-                over_steps,
-                [join(prefix, key, name, index) for key, index in parts],
-                measured,
-                counts & (at[prefix] >= 0),
-            )
-        order += [
-            join(prefix, "global_norm"),
-            *(join(prefix, key, name, index) for key, index in parts for name in finished),
-        ]
-    add_ratios(["updates/global_ratio"], total["updates"][None], total["params"][None], bool(update.updates))
-    add_ratios(
-        [join("updates", key, "ratio", index) for key, index in parts],
-        take(norms, at["updates"]),
-        take(norms, at["params"]),
-        at["updates"] >= 0,
+    for name, over_steps in finished.items():
+        keys = [join(prefix, key, name, index) for prefix in trees for key, index in parts]
+        add(
+            over_steps,
+            keys,
+            jax.tree.map(functools.partial(take, rows=at.ravel()), found[name]),
+            counts(at >= 0),
+        )
+    change, size = (jnp.concatenate([totals[tree : tree + 1], take(norms, at[tree])]) for tree in (1, 2))
+    add(
+        "mean",
+        ["updates/global_ratio", *(join("updates", key, "ratio", index) for key, index in parts)],
+        Measured(change / jnp.where(size == 0, 1, size)),
+        # A bias that starts at zero has no ratio yet.
+        applied & (size != 0) & np.append(has_arrays[1], at[1] >= 0),
     )
     for key, (value, was_applied) in update.hyperparameters.items():
         add("last", [key], Measured(value[None]), was_applied)
     if watched.health:
-        elements = sum(x.size for x in update.updates.values())
-        numbers = {
-            place: at for at, place in enumerate((prefix, key) for prefix in trees for key in trees[prefix])
-        }
-
-        def cosine_to(other: str) -> Reading:
-            keys = [key for key in update.updates if key in trees[other]]
-            # Per-example gradients have one more axis than their updates.
-            if not keys or any(update.updates[key].shape != trees[other][key].shape for key in keys):
-                return _UNKNOWN
-            pairs = ((numbers["updates", key], numbers[other, key]) for key in keys)
-            value = tables.inner_product(pairs, watched.dtype) / total["updates"] / total[other]
-            # Each product that is too small for the dtype counts as 0. Below this, they could shift it by 0.01.
-            least = 100 * elements * float(np.finfo(watched.dtype).tiny)
-            return jnp.clip(value, -1, 1), jnp.isfinite(value) & (total["updates"] * total[other] > least)
-
-        readings = {
-            "cosine_to_grads": cosine_to("grads"),
-            "cosine_to_params": cosine_to("params"),
-            "global_rms": (total["updates"] / max(elements, 1) ** 0.5, jnp.isfinite(total["updates"])),
-            **parts_of_adam(update.updates, update.params, update.moments or {}),
-        }
-        for name in _HEALTH_KEYS:
-            value, known = readings.get(name, _UNKNOWN)
-            add("mean", [join("updates", name)], Measured(jnp.where(known, value, 0)[None]), applied & known)
+        values, known = health_readings(trees, update.moments or {}, tables, totals)
+        add("mean", [join("updates", name) for name in HEALTH_KEYS], Measured(values), applied & known)
         if update.updates_so_far is not None:
             add("last", ["updates/count"], Measured(jnp.asarray(update.updates_so_far)[None]), True)
+    order = [
+        join(prefix, *own)
+        for prefix in trees
+        for own in [("global_norm",), *((key, name, index) for key, index in parts for name in finished)]
+    ]
     ranks = {key: rank for rank, key in enumerate(order)}
     packed: dict[str, Any] = {reducer: _packed(reducer, own, ranks) for reducer, own in columns.items()}
     if others := [stat for stat in reducers_in(watched.stats) if not stat.over_steps]:

@@ -4,16 +4,17 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlog_tracking.reducers.base import LARGE, Fields, Reducer
+from jaxlog_tracking.reducers.base import LARGE, Reducer
+from jaxlog_tracking.reducers.moments import Norm
 from jaxlog_tracking.reducers.numerics import in_device_memory, is_float, is_on_a_mesh, on_one_cpu
+from jaxlog_tracking.reducers.one_step import joined, statistic
 from jaxlog_tracking.reducers.power_sums import Moments
-from jaxlog_tracking.reducers.together import finish_together, measure_apart
 from jaxlog_tracking.tree.log import reducers_in
 
 Stats: TypeAlias = tuple[str | Reducer, ...]
@@ -80,47 +81,35 @@ class Tables:
 
     def statistics(self) -> dict[str, Measured]:
         """Each statistic, with a row for each array, or each index of its split."""
-        states = [self._states(table.rows, 0) for table in self._tables]
-        states += [state for group in self._others for state in self._states_of_equals(group)]
+        found = [_rows_of(table.rows, self._reducers, 0) for table in self._tables]
+        found += [rows for group in self._others for rows in self._rows_of_equals(group)]
         sources = [at for table in self._tables for at in table.sources]
         sources += [at for group in self._others for at in self._sources_of(group)]
-        statistics = {}
-        for reducer in self._reducers:
-            fields = [state[reducer.name] for state in states]
-            values, _, rows = finish_together(reducer, fields, [own["weight"].ndim > 0 for own in fields])
-            order = np.concatenate(rows)[np.argsort(sources, kind="stable")]
-            measured = Measured(*values) if isinstance(values, tuple) else Measured(values)
-            statistics[reducer.name] = jax.tree.map(functools.partial(take, rows=order), measured)
-        return statistics
+        order = np.argsort(sources, kind="stable")
+        return cast(dict[str, Measured], jax.tree.map(lambda *parts: take(joined(parts), order), *found))
 
-    def _states(self, x: jax.Array, split: int | None) -> dict[str, Fields]:
-        x = jnp.abs(x) if jnp.iscomplexobj(x) else x
-        x = x if is_float(x) else x.astype(np.float64 if x.dtype.itemsize == 8 else np.float32)
-        return {
-            each.name: measure_apart(x, each, () if split is None else (split,)) for each in self._reducers
-        }
-
-    def _states_of_equals(self, group: Sequence[int]) -> list[dict[str, Fields]]:
-        """The states of large arrays of one type, with their rows in order."""
+    def _rows_of_equals(self, group: Sequence[int]) -> list[dict[str, Measured]]:
+        """The statistics of large arrays of one type, with their rows in order."""
         arrays, split = [self._arrays[at] for at in group], self._splits[group[0]]
+        rows_of = functools.partial(_rows_of, reducers=self._reducers, split=split)
         # Sums are quick to compile. Other statistics are worth a loop, which compiles them once.
         are_sums = all(isinstance(reducer, Moments) for reducer in self._reducers)
         # The rows of a split may be on different devices. Stacked, those of all arrays are gathered at once.
         may_be_sharded = split is not None and is_on_a_mesh(arrays[0])
         if len(arrays) == 1 or (are_sums and not may_be_sharded):
-            return [self._states(x, split) for x in arrays]
+            return list(map(rows_of, arrays))
 
         def one_by_one(*arrays: jax.Array) -> Any:
-            return jax.tree.map(lambda *parts: jnp.stack(parts), *(self._states(x, split) for x in arrays))
+            return jax.tree.map(lambda *parts: jnp.stack(parts), *map(rows_of, arrays))
 
         def in_a_loop(*arrays: jax.Array) -> Any:
             # Stacking the arrays would copy them all at once. This copies one at a time.
             branches = [lambda x=x: x for x in arrays]
             numbers = np.arange(len(arrays), dtype=np.int32)
-            return jax.lax.map(lambda at: self._states(jax.lax.switch(at, branches), split), numbers)
+            return jax.lax.map(lambda at: rows_of(jax.lax.switch(at, branches)), numbers)
 
         found = on_one_cpu(in_a_loop, one_by_one, *arrays)
-        return [found if split is None else jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)]
+        return [jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), found)]
 
     def inner_product(self, pairs: Iterable[tuple[int, int]], dtype: np.dtype) -> jax.Array:
         """The real part of the summed inner products of the arrays with these numbers, in this dtype."""
@@ -132,6 +121,17 @@ class Tables:
                 others = {one: other for one, other in others.items() if one not in sources}
         factors += [(self._arrays[one], self._arrays[other]) for one, other in others.items()]
         return jnp.stack([_product(x, y, dtype) for x, y in factors]).sum()
+
+
+# Jitted so that layers of one shape share a trace.
+@functools.partial(jax.jit, static_argnames=("reducers", "split"))
+def _rows_of(x: jax.Array, reducers: tuple[Reducer, ...], split: int | None) -> dict[str, Measured]:
+    """The statistics of an array, with one row, or one for each index of its split."""
+    x = jnp.abs(x) if jnp.iscomplexobj(x) else x
+    x = x if is_float(x) else x.astype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+    found = {each.name: statistic(x, each, () if split is None else (split,)) for each in reducers}
+    found = {name: Measured(*own) if isinstance(own, tuple) else Measured(own) for name, own in found.items()}
+    return jax.tree.map(lambda own: own[None], found) if split is None else found
 
 
 def _product(x: jax.Array, y: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -157,10 +157,17 @@ def statistics_of(array: jax.Array, stats: Stats, split: int | None = None) -> d
 @jax.jit
 def norm_of_norms(norms: Sequence[jax.Array]) -> jax.Array:
     """The norm of all the arrays that have these norms."""
-    dtype = max((norm.dtype for norm in norms), key=lambda dtype: dtype.itemsize)
-    joined = jnp.concatenate([norm.astype(dtype).ravel() for norm in norms])
-    norm: jax.Array = statistics_of(joined, ())["norm"].data
+    norm: jax.Array = statistic(joined([norm.ravel() for norm in norms]), Norm())
     return norm
+
+
+def norms_of_groups(norms: jax.Array, groups: Sequence[Sequence[int]]) -> jax.Array:
+    """For each group of indices, the norm of the arrays that have those norms. The last of the `norms` must be 0."""
+    # XLA sums over axes of up to 32 in one kernel, and over a longer one in three.
+    rows = np.full((len(groups), max(map(len, groups)) // 32 + 1, 32), -1)
+    for own, group in zip(rows, groups, strict=True):
+        own.flat[: len(group)] = group
+    return cast(jax.Array, statistic(take(norms, rows.ravel()).reshape(rows.shape), Norm(), (0,)))
 
 
 def take(array: jax.Array, rows: np.ndarray) -> jax.Array:

@@ -12,14 +12,62 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlog_tracking.reducers.numerics import Array
+from jaxlog_tracking.watching.tables import Tables
 
 Arrays: TypeAlias = Mapping[str, jax.Array]
 # A value, and whether it is known.
 Reading: TypeAlias = tuple[Array, Array]
 
+# All have a place whichever optimiser is watched, so that the state's shape depends on `health` alone.
+HEALTH_KEYS = (
+    "cosine_to_grads",
+    "cosine_to_params",
+    "global_rms",
+    "adam_step_size",
+    "adam_epsilon_share",
+    "adam_decay",
+)
+_UNKNOWN: Reading = np.float32(0), np.False_
+
 # Adam treats all elements alike, so a corner of a few matrices shows what it does, at a cost that no model changes.
 _MATRICES = 4
 _CORNER = 16
+
+
+def health_readings(
+    trees: Mapping[str, Arrays],
+    moments: Mapping[str, tuple[jax.Array, jax.Array]],
+    tables: Tables,
+    norms: jax.Array,
+) -> Reading:
+    """Those of all `HEALTH_KEYS`, as vectors.
+
+    `trees` has the `grads`, `updates` and `params`. In its order, `tables` holds their arrays, and `norms` their norms.
+    """
+    updates, total = trees["updates"], dict(zip(trees, norms, strict=True))
+    elements = sum(x.size for x in updates.values())
+    numbers = {place: at for at, place in enumerate((name, key) for name in trees for key in trees[name])}
+
+    def cosine_to(other: str) -> Reading:
+        keys = [key for key in updates if key in trees[other]]
+        # Per-example gradients have one more axis than their updates.
+        if not keys or any(updates[key].shape != trees[other][key].shape for key in keys):
+            return _UNKNOWN
+        pairs = ((numbers["updates", key], numbers[other, key]) for key in keys)
+        value = tables.inner_product(pairs, norms.dtype) / total["updates"] / total[other]
+        # Each product that is too small for the dtype counts as 0. Below this, they could shift it by 0.01.
+        least = 100 * elements * float(np.finfo(norms.dtype).tiny)
+        return jnp.clip(value, -1, 1), jnp.isfinite(value) & (total["updates"] * total[other] > least)
+
+    readings = {
+        "cosine_to_grads": cosine_to("grads"),
+        "cosine_to_params": cosine_to("params"),
+        "global_rms": (total["updates"] / max(elements, 1) ** 0.5, jnp.isfinite(total["updates"])),
+        **parts_of_adam(updates, trees["params"], moments),
+    }
+    values, known = zip(*(readings.get(name, _UNKNOWN) for name in HEALTH_KEYS), strict=True)
+    are_known = jnp.stack(known)
+    return jnp.where(are_known, jnp.stack([x.astype(norms.dtype) for x in values]), 0), are_known
 
 
 def parts_of_adam(

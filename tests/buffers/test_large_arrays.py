@@ -117,8 +117,8 @@ def test_a_vmap_may_have_no_lanes():
 
 def test_numpy_does_not_warn_of_an_overflow_without_jit():
     with jax.disable_jit():
-        sums = REDUCERS["rms"].sum_powers(np.full(4, 2.0**100, np.float32), (0,))
-    assert float(sums["squares"]) ** 0.5 / float(sums["factor"]) == 2.0**101
+        rms = REDUCERS["rms"].finished(np.full(4, 2.0**100, np.float32), (0,))
+    assert float(rms) == 2.0**100
 
 
 def test_sums_have_no_gradient():
