@@ -219,7 +219,8 @@ def _finished_on_a_cpu(value: jax.Array, *, reducer: Moments, axes: Axes) -> lis
     def sums_in(dtype: type) -> Fields:
         return reducer.measure_batch(_Unscaled(value.astype(dtype), None, axes, dtype(count), None))
 
-    with jax.enable_x64():
+    # Each function of `jax.numpy` is jitted, and would be traced and lowered apart for each shape.
+    with jax.enable_x64(), jax.disable_jit():
         if value.size < _WORTH_A_BRANCH:
             sums = sums_in(np.float64)
         else:
@@ -244,7 +245,8 @@ def _primitive(
 
     def types(*operands: Any, reducer: Moments, axes: Axes) -> list[Any]:
         def one_sum(value: jax.Array, *masks: jax.Array) -> jax.Array:
-            return jnp.sum(jnp.where(masks[0], value, 0) if masks else value, axes, np.float32)
+            terms = jnp.where(masks[0], value, 0) if masks else value
+            return jax.lax.reduce_sum(jax.lax.convert_element_type(terms, np.float32), axes)
 
         return list(jax.make_jaxpr(one_sum)(*operands).out_avals) * count(reducer)
 
