@@ -37,8 +37,10 @@ from jaxlog_tracking.reducers.numerics import (
 # they are below or above it, one of these factors brings the values in.
 _SAFE_RANGE = 2.0**-30, 2.0**45
 _FACTORS = np.float32(2.0**80), np.float32(2.0**-80)
-# Below so many elements, a branch costs a CPU more than the slower sums of float64 do.
+# A branch costs a CPU more than the slower sums of float64 do, unless the array has so many elements. Of many keys
+# with fewer than `SHORT_ROW` elements each, such as biases, one is likely to be all zeros, and to take the branch.
 _WORTH_A_BRANCH = 2**13
+SHORT_ROW = 2**9
 
 
 class Moments(Reducer):
@@ -221,7 +223,7 @@ def _finished_on_a_cpu(value: jax.Array, *, reducer: Moments, axes: Axes) -> lis
 
     # Each function of `jax.numpy` is jitted, and would be traced and lowered apart for each shape.
     with jax.enable_x64(), jax.disable_jit():
-        if value.size < _WORTH_A_BRANCH:
+        if value.size < _WORTH_A_BRANCH or count <= SHORT_ROW:
             sums = sums_in(np.float64)
         else:
             # Otherwise the branch may get another layout than the plain sums, and so a second copy of the array.

@@ -14,13 +14,10 @@ from jaxlog_tracking.reducers.base import LARGE, Reducer
 from jaxlog_tracking.reducers.moments import Norm
 from jaxlog_tracking.reducers.numerics import in_device_memory, is_float, is_on_a_mesh, on_one_cpu
 from jaxlog_tracking.reducers.one_step import joined, statistic
-from jaxlog_tracking.reducers.power_sums import Moments
+from jaxlog_tracking.reducers.power_sums import SHORT_ROW, Moments
 from jaxlog_tracking.tree.log import reducers_in
 
 Stats: TypeAlias = tuple[str | Reducer, ...]
-
-# Zeros change no norm, so rows of up to this many elements can be padded to one length.
-_SHORT = 512
 
 
 class Measured(NamedTuple):
@@ -52,28 +49,35 @@ class Tables:
         self._reducers = tuple(stat.of_one_step for stat in all_stats if stat.over_steps)
         self._arrays = [in_device_memory(array) for array, _ in arrays]
         self._splits = [split for _, split in arrays]
-        self._tables: list[_Table] = []
         self._others: list[list[int]] = []  # arrays of one type that are in no table
         equals: dict[Hashable, list[int]] = defaultdict(list)
         for at, (array, split) in enumerate(zip(self._arrays, self._splits, strict=True)):
             equals[sides[at], jax.typeof(array), split].append(at)
-        short: dict[Hashable, list[_Table]] = defaultdict(list)
-        for group in equals.values():
-            if len(arrays) == 1 or self._arrays[group[0]].size >= LARGE:
+        sharing: dict[Hashable, list[list[int]]] = defaultdict(list)
+        for kind, group in equals.items():
+            first = self._arrays[group[0]]
+            if len(arrays) == 1 or first.size >= LARGE:
                 self._others.append(group)
                 continue
-            table = self._table_of(group)
-            is_short = table.rows.size <= len(table.rows) * _SHORT and not is_on_a_mesh(table.rows)
-            if is_short and len(self._reducers) == 1:
-                short[sides[group[0]], table.rows.dtype].append(table)
-            else:
-                self._tables.append(table)
-        self._tables += map(_padded_together, short.values())
+            length = first.size // len(self._sources_of(group[:1]))
+            # Zeros change no norm, so short rows can be padded to one length.
+            is_padded = length <= SHORT_ROW and len(self._reducers) == 1
+            sharing[kind if is_on_a_mesh(first) else (sides[group[0]], first.dtype, is_padded or -length)].append(group)
+        self._tables = list(map(self._table_of, sharing.values()))
 
-    def _table_of(self, group: Sequence[int]) -> _Table:
-        arrays, split = [self._arrays[at] for at in group], self._splits[group[0]]
-        rows = jnp.stack(arrays) if split is None else jnp.moveaxis(jnp.concatenate(arrays, split), split, 0)
-        return _Table(rows, self._sources_of(group))
+    def _table_of(self, groups: Sequence[Sequence[int]]) -> _Table:
+        """The table of some groups of arrays. Those of a group have one type and one split."""
+
+        def rows_of(group: Sequence[int]) -> jax.Array:
+            arrays, split = [self._arrays[at] for at in group], self._splits[group[0]]
+            return jnp.stack(arrays) if split is None else jnp.moveaxis(jnp.concatenate(arrays, split), split, 0)
+
+        sources = [at for group in groups for at in self._sources_of(group)]
+        if len(groups) == 1:
+            return _Table(rows_of(groups[0]), sources)
+        flat = [jax.lax.collapse(rows_of(group), 1) for group in groups]
+        length = max(rows.shape[1] for rows in flat)
+        return _Table(jnp.concatenate([pad(rows, 1, length - rows.shape[1]) for rows in flat]), sources)
 
     def _sources_of(self, group: Sequence[int]) -> list[int]:
         split = self._splits[group[0]]
@@ -138,13 +142,6 @@ def _product(x: jax.Array, y: jax.Array, dtype: np.dtype) -> jax.Array:
     # A CPU's `dot` would take half the time, but it loses three digits over a long sum.
     common = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(x) or jnp.iscomplexobj(y) else dtype
     return jnp.sum((jnp.conj(x.astype(common)) * y.astype(common)).real)
-
-
-def _padded_together(tables: Sequence[_Table]) -> _Table:
-    flat = [table.rows.reshape(len(table.rows), -1) for table in tables]
-    length = max(rows.shape[1] for rows in flat)
-    padded = jnp.concatenate([pad(rows, 1, length - rows.shape[1]) for rows in flat])
-    return _Table(padded, [at for table in tables for at in table.sources])
 
 
 @functools.partial(jax.jit, static_argnames=("stats", "split"))
