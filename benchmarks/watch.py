@@ -172,16 +172,12 @@ def growth(args):
     depths = (1, 2) if args.quick else (4, 48)
     for library, layout in itertools.product(args.libraries, args.layouts):
         sizes = (TINY if args.quick else SMALL) | {"library": library, "scanned": layout == "scanned"}
-        seconds = {}
-        for depth, name in itertools.product(depths, (HAND, OURS)):
-            own = sizes | {"depth": depth}
-            each = Contestant(own, is_by_hand=True) if name == HAND else watching(own)
-            with ExitStack() as stack:
-                each.compile(stack, args.window)
-            seconds[name, depth] = sum(each.first_calls[0])
-        shown = ", ".join(f"{name} with {depth} layers {x:.1f}" for (name, depth), x in seconds.items())
-        print(f"\n{library}, {layout}, seconds of the first call: {shown}")
-        grown = seconds[OURS, depths[1]] / seconds[OURS, depths[0]]
+        shallow, deep = (watching(sizes | {"depth": depth}) for depth in depths)
+        with ExitStack() as stack:
+            compile_in_turns([shallow, deep], stack, args)
+        seconds = [np.median(np.sum(each.first_calls, 1)) for each in (shallow, deep)]
+        print(f"\n{library}, {layout}: the first call takes {seconds[0]:.1f} s and {seconds[1]:.1f} s")
+        grown = first_call_ratio(deep, shallow)
         print(verdict(f"{depths[1]} layers / {depths[0]}", grown, depths[1] / depths[0]), flush=True)
 
 

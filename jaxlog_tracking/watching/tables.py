@@ -1,9 +1,10 @@
 """The statistics of a model's arrays, in few kernels: small arrays are joined as the rows of tables."""
 
 import functools
+import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
@@ -37,14 +38,18 @@ class _Table(NamedTuple):
 class Tables:
     """Arrays, each with the axis of its split or `None`, sorted so that they can share kernels.
 
-    Of the `stats`, it takes those that are finished in each step, and always the norm. `sides` may give each array a
-    name, such as that of its tree. Arrays with different names then share no table, which `inner_product` needs.
+    Of the `stats`, it takes those that are finished in each step, and always the norm. For `inner_products`, `trees`
+    gives each array the name of its tree, and the tree that is `apart` shares no table with the others.
     """
 
     def __init__(
-        self, arrays: Sequence[tuple[jax.Array, int | None]], stats: Stats, sides: Sequence[str] = ()
+        self,
+        arrays: Sequence[tuple[jax.Array, int | None]],
+        stats: Stats,
+        trees: Sequence[str] = (),
+        apart: str | None = None,
     ) -> None:
-        sides = sides or [""] * len(arrays)
+        trees = trees or [""] * len(arrays)
         all_stats = reducers_in(tuple(dict.fromkeys(("norm", *stats))))
         self._reducers = tuple(stat.of_one_step for stat in all_stats if stat.over_steps)
         self._arrays = [in_device_memory(array) for array, _ in arrays]
@@ -52,7 +57,9 @@ class Tables:
         self._others: list[list[int]] = []  # arrays of one type that are in no table
         equals: dict[Hashable, list[int]] = defaultdict(list)
         for at, (array, split) in enumerate(zip(self._arrays, self._splits, strict=True)):
-            equals[sides[at], jax.typeof(array), split].append(at)
+            # Groups of several types are joined tree by tree, but not on a mesh, where that would move their shards.
+            tree = trees[at] == apart if is_on_a_mesh(array) else trees[at]
+            equals[tree, jax.typeof(array), split].append(at)
         sharing: dict[Hashable, list[list[int]]] = defaultdict(list)
         for kind, group in equals.items():
             first = self._arrays[group[0]]
@@ -62,7 +69,9 @@ class Tables:
             length = first.size // len(self._sources_of(group[:1]))
             # Zeros change no norm, so short rows can be padded to one length.
             is_padded = length <= SHORT_ROW and len(self._reducers) == 1
-            sharing[kind if is_on_a_mesh(first) else (sides[group[0]], first.dtype, is_padded or -length)].append(group)
+            sharing[
+                kind if is_on_a_mesh(first) else (trees[group[0]] == apart, first.dtype, is_padded or -length)
+            ].append(group)
         self._tables = list(map(self._table_of, sharing.values()))
 
     def _table_of(self, groups: Sequence[Sequence[int]]) -> _Table:
@@ -70,7 +79,9 @@ class Tables:
 
         def rows_of(group: Sequence[int]) -> jax.Array:
             arrays, split = [self._arrays[at] for at in group], self._splits[group[0]]
-            return jnp.stack(arrays) if split is None else jnp.moveaxis(jnp.concatenate(arrays, split), split, 0)
+            return (
+                jnp.stack(arrays) if split is None else jnp.moveaxis(jnp.concatenate(arrays, split), split, 0)
+            )
 
         sources = [at for group in groups for at in self._sources_of(group)]
         if len(groups) == 1:
@@ -115,16 +126,23 @@ class Tables:
         found = on_one_cpu(in_a_loop, one_by_one, *arrays)
         return [jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), found)]
 
-    def inner_product(self, pairs: Iterable[tuple[int, int]], dtype: np.dtype) -> jax.Array:
-        """The real part of the summed inner products of the arrays with these numbers, in this dtype."""
-        others, by_sources = dict(pairs), {tuple(sources): rows for rows, sources in self._tables}
-        factors = []
+    def inner_products(self, partners: Mapping[int, Sequence[int]], dtype: np.dtype) -> jax.Array:
+        """For each place in the lists of `partners`: the real part of their inner products with the keys, summed.
+
+        All are numbers of arrays, and the lists are of one length.
+        """
+        left, by_sources = dict(partners), {tuple(sources): rows for rows, sources in self._tables}
+        products = []
         for rows, sources in self._tables:
-            if (partner := by_sources.get(tuple(others.get(at, -1) for at in sources))) is not None:
-                factors.append((rows, partner))
-                others = {one: other for one, other in others.items() if one not in sources}
-        factors += [(self._arrays[one], self._arrays[other]) for one, other in others.items()]
-        return jnp.stack([_product(x, y, dtype) for x, y in factors]).sum()
+            of_rows = [left.get(at, ()) for at in sources]
+            if (others := by_sources.get(tuple(itertools.chain(*zip(*of_rows, strict=False))))) is not None:
+                products.append(_products(rows, others.reshape(-1, *rows.shape), dtype))
+                left = {at: own for at, own in left.items() if at not in sources}
+        products += [
+            jnp.concatenate([_products(self._arrays[at], self._arrays[other][None], dtype) for other in own])
+            for at, own in left.items()
+        ]
+        return jnp.stack(products).sum(0)
 
 
 # Jitted so that layers of one shape share a trace.
@@ -138,10 +156,10 @@ def _rows_of(x: jax.Array, reducers: tuple[Reducer, ...], split: int | None) -> 
     return jax.tree.map(lambda own: own[None], found) if split is None else found
 
 
-def _product(x: jax.Array, y: jax.Array, dtype: np.dtype) -> jax.Array:
+def _products(x: jax.Array, ys: jax.Array, dtype: np.dtype) -> jax.Array:
     # A CPU's `dot` would take half the time, but it loses three digits over a long sum.
-    common = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(x) or jnp.iscomplexobj(y) else dtype
-    return jnp.sum((jnp.conj(x.astype(common)) * y.astype(common)).real)
+    common = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(x) or jnp.iscomplexobj(ys) else dtype
+    return jnp.sum((jnp.conj(x.astype(common))[None] * ys.astype(common)).real, range(1, ys.ndim))
 
 
 @functools.partial(jax.jit, static_argnames=("stats", "split"))

@@ -48,13 +48,20 @@ def health_readings(
     elements = sum(x.size for x in updates.values())
     numbers = {place: at for at, place in enumerate((name, key) for name in trees for key in trees[name])}
 
+    # Per-example gradients have one more axis than their updates.
+    others = [
+        name
+        for name in ("grads", "params")
+        if updates
+        and all(key in trees[name] and trees[name][key].shape == x.shape for key, x in updates.items())
+    ]
+    partners = {numbers["updates", key]: [numbers[name, key] for name in others] for key in updates}
+    products = dict(zip(others, tables.inner_products(partners, norms.dtype), strict=True)) if others else {}
+
     def cosine_to(other: str) -> Reading:
-        keys = [key for key in updates if key in trees[other]]
-        # Per-example gradients have one more axis than their updates.
-        if not keys or any(updates[key].shape != trees[other][key].shape for key in keys):
+        if other not in products:
             return _UNKNOWN
-        pairs = ((numbers["updates", key], numbers[other, key]) for key in keys)
-        value = tables.inner_product(pairs, norms.dtype) / total["updates"] / total[other]
+        value = products[other] / total["updates"] / total[other]
         # Each product that is too small for the dtype counts as 0. Below this, they could shift it by 0.01.
         least = 100 * elements * float(np.finfo(norms.dtype).tiny)
         return jnp.clip(value, -1, 1), jnp.isfinite(value) & (total["updates"] * total[other] > least)
