@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -186,6 +187,71 @@ def test_an_output_that_is_only_passed_on_is_measured_once():
     step = collect(jax.grad(lambda model: probe(model)(jnp.ones(4096)).var()))
     assert len(jax.eval_shape(step, model)[1]) == 10
     assert str(jax.make_jaxpr(step)(model)).count("name=_column_of") == 6
+
+
+def in_some_lanes(layers, x):
+    return jax.lax.cond(x.sum() > 0, lambda: scanned(layers, x), lambda: x)
+
+
+def twice_in_each_iteration(layers, x):
+    return jax.lax.scan(lambda x, layer: (layer(x) + 0 * layer(3 * x), None), x, layers)[0]
+
+
+def with_lanes_in_the_body(layers, x):
+    return jax.lax.scan(lambda x, layer: (jax.vmap(layer)(x), None), x, layers)[0]
+
+
+@pytest.mark.parametrize(
+    ("how", "inputs"),
+    [
+        (scanned, X),
+        (lambda layers, x: scanned(layers, -x[0]), X[:, 0]),
+        (in_some_lanes, X[1:]),
+        (twice_in_each_iteration, [X, 3 * X]),
+        (with_lanes_in_the_body, X),
+        (lambda layers, x: scanned(layers, x) + scanned(layers, 5 * x[:1]), [*X.ravel(), *5 * X[:, 0]]),
+    ],
+    ids=["lanes", "scalars", "some lanes", "twice", "lanes in the body", "two scans of other sizes"],
+)
+def test_the_rms_of_a_scanned_layer_is_of_all_its_elements(how, inputs):
+    model = Loop(scale(-1e30, 1e-30, 1e-30), how)
+    _, found = run(lambda model: jax.vmap(probe(model, ("rms", "max_abs"), modules="layers/*"))(X), model)
+    size, largest = np.sqrt(np.mean(np.square(inputs))), np.abs(inputs).max()
+    for name, value in (("rms", size), ("max_abs", largest)):
+        own = [found[f"act/layers/{layer}/{name}"] for layer in range(3)]
+        np.testing.assert_allclose(own, value * np.array([1e30, 1, 1e-30]), 1e-6)
+
+
+def test_a_vmap_without_lanes_gives_no_values():
+    model = Pair(scale(2), Loop(scale(1, 2), scanned))
+    logs = jax.jit(collect(lambda model: jax.vmap(probe(model))(X[:0])))(model)[1]
+    assert len(logs) == 5
+    assert all(np.isnan(log.data) and not log.weight for log in logs.values())
+
+
+def test_no_kernel_adds_up_a_residual_stream_from_its_start():
+    class Residual(eqx.Module):
+        layer: Scale
+
+        def __call__(self, x):
+            return x + self.layer(x.mean(0))
+
+    def in_turn(layers, x):
+        return functools.reduce(lambda x, layer: layer(x), layers, x)
+
+    def loss(model, x, wrap):
+        return jnp.sin(wrap(model)(x)).sum()
+
+    def longest_kernel(depth):
+        model, x = Loop([Residual(scale(0.1))] * depth, in_turn), np.ones((8, 1024), np.float32)
+        compiled = jax.jit(collect(jax.grad(functools.partial(loss, wrap=probe)))).lower(model, x).compile()
+        assert_same(compiled(model, x)[0], jax.jit(jax.grad(loss), static_argnums=2)(model, x, lambda x: x))
+        kernels = re.findall(
+            r"^%fused[^\n]* -> f32\[8,1024\] {.*?^}", compiled.as_text(), re.DOTALL | re.MULTILINE
+        )
+        return max(kernel.count(" add(") for kernel in kernels)
+
+    assert longest_kernel(8) == longest_kernel(4)
 
 
 def test_a_layer_without_arrays_has_a_key_for_each_index_and_a_reversed_scan_keeps_the_indices():

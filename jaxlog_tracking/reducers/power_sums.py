@@ -192,8 +192,6 @@ def _sums_without_branch(
 def _sums_on_a_cpu(
     value: jax.Array, mask: jax.Array | None = None, *, reducer: Moments, axes: Axes
 ) -> list[jax.Array]:
-    if is_on_a_mesh(value):  # There each branch would have collectives of its own.
-        return _sums_without_branch(value, mask, reducer=reducer, axes=axes)
     sums_times = _summing(reducer, axes, value, mask)
     plain = sums_times(None)
     factor = _safe_factor(reducer, plain)
@@ -214,8 +212,6 @@ def _finished_without_branch(value: jax.Array, *, reducer: Moments, axes: Axes) 
 
 
 def _finished_on_a_cpu(value: jax.Array, *, reducer: Moments, axes: Axes) -> list[jax.Array]:
-    if is_on_a_mesh(value):
-        return _finished_without_branch(value, reducer=reducer, axes=axes)
     count = math.prod(value.shape[axis] for axis in axes)
 
     def sums_in(dtype: type) -> Fields:
@@ -235,6 +231,12 @@ def _finished_on_a_cpu(value: jax.Array, *, reducer: Moments, axes: Axes) -> lis
                 lambda: sums_in(np.float64),
             )
         return [_finish(reducer, sums, count).astype(np.float32)]
+
+
+def _is_for_one_device(context: Any) -> bool:
+    """Across devices, each branch would have collectives of its own. With `in_shardings`, no type tells of them."""
+    devices = context.module_context.axis_context
+    return isinstance(devices, mlir.ShardingContext) and devices.num_devices == 1
 
 
 def _primitive(
@@ -275,13 +277,17 @@ def _primitive(
         results = primitive.bind(*moved, reducer=reducer, axes=tuple(axis + (axis >= lanes) for axis in axes))
         return results, [lanes - sum(axis < lanes for axis in axes)] * count(reducer)
 
+    def lower_for_cpus(context: Any, *operands: Any, **params: Any) -> Any:
+        way = on_a_cpu if _is_for_one_device(context) else general
+        return mlir.lower_fun(way, multiple_results=True)(context, *operands, **params)
+
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(general)
     primitive.def_abstract_eval(types)
     batching.fancy_primitive_batchers[primitive] = in_lanes
     mlir.register_lowering(primitive, mlir.lower_fun(general, multiple_results=True))
-    mlir.register_lowering(primitive, mlir.lower_fun(on_a_cpu, multiple_results=True), platform="cpu")
+    mlir.register_lowering(primitive, lower_for_cpus, platform="cpu")
     return primitive
 
 

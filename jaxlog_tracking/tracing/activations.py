@@ -290,7 +290,7 @@ def _numbers(stat: Reducer, found: Sequence[_Calls]) -> Iterator[Timed]:
             continue
         kind: Hashable
         if len(records) == 1 and isinstance(own := records[0].partials[stat.state.name], Condensed):
-            kind = records[0].lanes, jax.typeof(own.values)
+            kind = records[0].lanes, jax.typeof(own.values), own.count > 0
         else:
             records = [record if record.partials else record.measured() for record in records]
             types = (jax.tree.flatten(jax.tree.map(jax.typeof, record.partials)) for record in records)
@@ -304,13 +304,16 @@ def _numbers(stat: Reducer, found: Sequence[_Calls]) -> Iterator[Timed]:
 
     def finish(raw: list[jax.Array], reduced: list[list[list[Recorded]]]) -> _Columns:
         values = [_column_of(array, stat, replicas) for array in raw]
-        counted = [jnp.ones((*values[0].shape[:-1], len(raw)), bool)] if raw else []
+        # A `vmap` may have no lanes.
+        has_elements = np.array([array.size > 0 for array in raw])
+        counted = [jnp.broadcast_to(has_elements, (*values[0].shape[:-1], len(raw)))] if raw else []
         for own, is_counted in (_columns_of(batch, stat) for batch in reduced):
             values.append(own)
             counted.append(is_counted)
         offsets = itertools.accumulate((x.shape[-1] for x in values[:-1]), initial=0)
         starts.update(zip([*arrays, *batches], offsets, strict=True))
-        return joined(values, replicas), joined(counted, replicas)
+        are_counted = joined(counted, replicas)
+        return jnp.where(are_counted, joined(values, replicas), np.nan), are_counted
 
     values, counted = with_automatic_sharding(finish, list(arrays.values()), list(batches.values()))
     for (keys, (*_, output)), (source, position) in zip(found, places, strict=True):
@@ -338,7 +341,7 @@ def _columns_of(batch: Sequence[Sequence[Recorded]], stat: Reducer) -> _Columns:
     if not others and isinstance(own := first.partials[stat.state.name], Condensed):
         stacked = jnp.stack([record.partials[stat.state.name].values for (record,) in batch], first.lanes)
         values = replace(own, values=stacked).over(first.lanes).values.ravel()
-        return values, jnp.ones(values.shape, bool)
+        return values, jnp.full(values.shape, own.count * stacked.size > 0)
 
     def state(partials: Sequence[dict[str, Partial]]) -> Partial:
         return _state_of([replace(x, partials=own) for x, own in zip(batch[0], partials, strict=True)], stat)
@@ -346,5 +349,4 @@ def _columns_of(batch: Sequence[Sequence[Recorded]], stat: Reducer) -> _Columns:
     stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *([x.partials for x in records] for records in batch))
     merged: Partial = jax.vmap(state)(stacked)
     merged = merged.map(lambda x: jax.lax.collapse(x, 0, 2)) if first.layers else merged
-    values = jnp.where(merged.counted, stat.finish(merged.for_finishing()), np.nan)
-    return jnp.moveaxis(values, 0, -1), jnp.moveaxis(merged.counted, 0, -1)
+    return jnp.moveaxis(stat.finish(merged.for_finishing()), 0, -1), jnp.moveaxis(merged.counted, 0, -1)

@@ -448,6 +448,8 @@ def _differentiated_per_lane(cond: Callable[..., list[Any]], operands: Sequence[
     """
     call = jax.custom_vjp(cond)
     call.defvjp(lambda *args: jax.vjp(cond, *args), lambda pullback, cotangents: pullback(cotangents))
+    # JAX fails on a `custom_vjp` that gets the NumPy array of a `vmap` as it was given.
+    operands = [jnp.copy(x) if is_batched(x) and isinstance(x, jax.Array) else x for x in operands]
     with without_flag("jax_custom_vjp3"):  # That kind applies `vmap` at once, which would lead back here.
         return call(*operands)
 

@@ -57,9 +57,7 @@ class Tables:
         self._others: list[list[int]] = []  # arrays of one type that are in no table
         equals: dict[Hashable, list[int]] = defaultdict(list)
         for at, (array, split) in enumerate(zip(self._arrays, self._splits, strict=True)):
-            # Groups of several types are joined tree by tree, but not on a mesh, where that would move their shards.
-            tree = trees[at] == apart if is_on_a_mesh(array) else trees[at]
-            equals[tree, jax.typeof(array), split].append(at)
+            equals[trees[at], jax.typeof(array), split].append(at)
         sharing: dict[Hashable, list[list[int]]] = defaultdict(list)
         for kind, group in equals.items():
             first = self._arrays[group[0]]
@@ -67,11 +65,11 @@ class Tables:
                 self._others.append(group)
                 continue
             length = first.size // len(self._sources_of(group[:1]))
-            # Zeros change no norm, so short rows can be padded to one length.
-            is_padded = length <= SHORT_ROW and len(self._reducers) == 1
-            sharing[
-                kind if is_on_a_mesh(first) else (trees[group[0]] == apart, first.dtype, is_padded or -length)
-            ].append(group)
+            if length <= SHORT_ROW and len(self._reducers) == 1:
+                length = SHORT_ROW  # Zeros change no norm, so short rows can be padded to one length.
+            alike = trees[group[0]] == apart, first.dtype, length
+            # On a mesh, flattening the rows could move them between devices.
+            sharing[kind if is_on_a_mesh(first) else alike].append(group)
         self._tables = list(map(self._table_of, sharing.values()))
 
     def _table_of(self, groups: Sequence[Sequence[int]]) -> _Table:
@@ -79,9 +77,9 @@ class Tables:
 
         def rows_of(group: Sequence[int]) -> jax.Array:
             arrays, split = [self._arrays[at] for at in group], self._splits[group[0]]
-            return (
-                jnp.stack(arrays) if split is None else jnp.moveaxis(jnp.concatenate(arrays, split), split, 0)
-            )
+            if split is None:
+                return jnp.stack(arrays)
+            return jnp.moveaxis(jnp.concatenate(arrays, split), split, 0)
 
         sources = [at for group in groups for at in self._sources_of(group)]
         if len(groups) == 1:
@@ -127,9 +125,9 @@ class Tables:
         return [jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), found)]
 
     def inner_products(self, partners: Mapping[int, Sequence[int]], dtype: np.dtype) -> jax.Array:
-        """For each place in the lists of `partners`: the real part of their inner products with the keys, summed.
+        """The real parts of the inner products of arrays with their first partners, their second, and so on, summed.
 
-        All are numbers of arrays, and the lists are of one length.
+        Arrays are given by their numbers. A table takes one pass if another has just the partners of its rows.
         """
         left, by_sources = dict(partners), {tuple(sources): rows for rows, sources in self._tables}
         products = []

@@ -23,6 +23,7 @@ from jaxlog_tracking import (
 )
 from jaxlog_tracking.reducers import REDUCERS, power_sums
 from jaxlog_tracking.reducers.base import LARGE, Partial, measure, merge
+from jaxlog_tracking.reducers.one_step import statistic
 from jaxlog_tracking.tracker import channel
 
 SHAPE = 2, 181, 191
@@ -52,7 +53,7 @@ def on_host(partial):
 def test_every_scale_agrees_with_numpy(monkeypatch, dtype, platform, weights):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, **ways: ways[platform](*args))
     # Several CPUs sum as an accelerator does.
-    monkeypatch.setattr(power_sums, "is_on_a_mesh", lambda _: platform != "cpu")
+    monkeypatch.setattr(power_sums, "_is_for_one_device", lambda _: platform == "cpu")
 
     @jax.jit
     def states(x, w):
@@ -108,6 +109,45 @@ def test_lanes_of_a_vmap_keep_their_own_scales_and_the_branch(of_value, of_mask)
     x, mask = np.broadcast_arrays(x.astype(np.float64), mask)
     np.testing.assert_allclose(mapped(*given), x.std(1, where=mask), rtol=1e-6)
     assert branches(mapped.lower(*given).as_text()) == 1
+
+
+@pytest.mark.parametrize(
+    ("length", "is_one_cpu", "dtype"),
+    [(181, True, "float32"), (181, True, "bfloat16"), (3, True, "float32"), (181, False, "float32")],
+    ids=["branch", "bfloat16", "float64", "accelerator"],
+)
+def test_finished_statistics_agree_with_numpy_at_every_scale(monkeypatch, length, is_one_cpu, dtype):
+    monkeypatch.setattr(power_sums, "_is_for_one_device", lambda _: is_one_cpu)
+    names = "mean", "rms", "std", "norm"
+    finished = jax.jit(lambda x: [statistic(x, REDUCERS[name], (0,)) for name in names])
+    noise = NOISE[:, :length]
+    assert branches(finished.lower(jnp.asarray(noise, dtype)).as_text()) == 4 * (is_one_cpu and length > 3)
+    cases = [noise * [[[scale]], [[1]]] for scale in (1, 0, 1e-33, 1e-21, 1e-12, 1e15, 1e19, 1e35)]
+    for values in [*cases, 1000 + noise * 10]:
+        x = jnp.asarray(values, dtype)
+        for found, own in zip(np.transpose(finished(x)), np.asarray(x, np.float64), strict=True):
+            expected = [REFERENCE[name](own, np.ones_like(own)) for name in names[:3]]
+            np.testing.assert_allclose(found[:3], expected, rtol=1e-6, atol=1e-7 * expected[1])
+            assert found[3] == pytest.approx(np.linalg.norm(own), rel=1e-6, abs=0)
+    # Only the norm itself is beyond float32.
+    huge = np.transpose(finished(jnp.full(noise.shape, -(2.0**127), dtype)))
+    np.testing.assert_allclose(huge, [[-(2.0**127), 2.0**127, 0, np.inf]] * 2, rtol=1e-6, atol=2.0**106)
+    for bad in (np.nan, np.inf):
+        found = finished(jnp.asarray(noise, dtype).at[1, 2, 3].set(bad))
+        assert np.isfinite(found).tolist() == [[True, False]] * 4
+
+
+def test_shardings_that_only_jit_knows_of_cost_one_collective():
+    arrays = {
+        name: NOISE[0, :128, :128].astype(np.float32) * scale for name, scale in (("a", 1), ("b", 1e30))
+    }
+    rows = NamedSharding(jax.make_mesh((2,), ("rows",), (AxisType.Auto,)), PartitionSpec("rows"))
+    norms = jax.jit(
+        lambda arrays: watch(arrays)["b/norm"].data + watch(arrays)["a/norm"].data, in_shardings=rows
+    )
+    compiled = norms.lower(arrays).compile()
+    assert re.findall(r" (all-[a-z]+)\(", compiled.as_text()) == ["all-reduce"]
+    assert compiled(arrays) == pytest.approx(np.linalg.norm(np.float64(arrays["b"])), rel=1e-6)
 
 
 def test_a_vmap_may_have_no_lanes():
@@ -215,6 +255,28 @@ def test_arrays_that_share_a_table_keep_their_own_numbers():
     g, p = (np.concatenate([np.float64(x).ravel() for x in tree.values()]) for tree in (grads, params))
     assert found["updates/cosine_to_grads"] == pytest.approx(-1, abs=1e-6)
     assert found["updates/cosine_to_params"] == pytest.approx(-g @ p / np.sqrt((g @ g) * (p @ p)), abs=1e-7)
+
+
+@pytest.mark.parametrize("case", ["one dtype", "narrow gradients", "on a mesh", "no parameters"])
+def test_both_cosines_are_of_the_right_pairs_of_arrays(case):
+    shapes = [(4,), (6, 100), (100, 6), (6, 100), (2, 7), (2, LARGE // 2), (600,), (4,)]
+    grads, params = ({f"w{at}": jnp.float32(RNG.normal(size=x)) for at, x in enumerate(shapes)} for _ in "gp")
+    if case == "narrow gradients":
+        grads["w1"] = grads["w1"].astype(jnp.bfloat16)
+    if case == "on a mesh":
+        mesh = jax.make_mesh((2,), ("rows",), (AxisType.Auto,))
+        grads, params = jax.device_put((grads, params), NamedSharding(mesh, PartitionSpec("rows")))
+    step = optax.stateless(lambda grads, _: jax.tree.map(lambda g, p: jnp.sin(g) + p / 3, grads, params))
+    tx = watch_optimizer(step, health=True, split={"w2": 1})
+    updates, state = jax.jit(tx.update)(grads, tx.init(params), None if case == "no parameters" else params)
+    with JaxLogTracker() as tracker:
+        tracker.log(state)
+    u, g, p = (
+        np.concatenate([np.float64(x).ravel() for x in tree.values()]) for tree in (updates, grads, params)
+    )
+    expected = [u @ x / np.sqrt((u @ u) * (x @ x)) for x in (g, p)]
+    found = [tracker.latest.get(f"updates/cosine_to_{name}") for name in ("grads", "params")]
+    assert found == pytest.approx([expected[0], None] if case == "no parameters" else expected, abs=1e-6)
 
 
 def health_logs(grads, params, **options):
