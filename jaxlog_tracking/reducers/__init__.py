@@ -4,7 +4,7 @@
 themselves are in `moments`, `histogram`, `quantiles`, `checksum` and `merging`. Listing one here gives it a name, in
 `reduce=` and in `stats=` alike. Add that name to the docstring of `Log`, and to the manual.
 
-`power_sums` has the one pass over an array that most of `moments` share, and `together` finishes many arrays at once.
+`power_sums` has the one pass over an array that most of `moments` share, and `one_step` the statistics of watching.
 """
 
 from jaxlog_tracking.errors import suggest

@@ -36,6 +36,7 @@ from jaxlog_tracking.reducers.numerics import (
     namespace,
     power_of_two_below,
     quotient,
+    rescaled,
     sum_halves,
     to_halves,
     trailing_ones,
@@ -298,8 +299,7 @@ class Elements:
 
     def scaled(self) -> Array:
         """The floats in the state's unit."""
-        # Without the `where`, XLA squares the two factors apart if they are constants, and gets 0 * inf.
-        return self.xp.where(self.floats == 0, 0, self.floats * self.spread(1 / self._unit))
+        return rescaled(self.floats, self.spread(1 / self._unit))
 
     def sum(self, terms: Array) -> Array:
         """The weighted sum of an array of the elements' shape."""

@@ -43,8 +43,8 @@ def widened(array: Array) -> Array:
 def as_rounded(array: Array) -> Array:
     """The same array. If it is of narrow floats, what is computed from it is sure to see them as they were rounded.
 
-    On a GPU or a TPU, XLA removes a cast to a narrow float that is followed by a cast back. A statistic would
-    then see values that never overflowed, or never fell to 0.
+    On a GPU or a TPU, and for 8 bits on a CPU too, XLA removes a cast to a narrow float that is followed by a cast
+    back. A statistic would then see values that never overflowed, or never fell to 0.
     """
     is_narrow = namespace(array) is jnp and is_float(array) and array.dtype.itemsize < 4
     return _rounded_on_device(array) if is_narrow else array
@@ -59,6 +59,8 @@ def _rounded_on_device(array: jax.Array) -> Array:
             return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
         return jax.lax.optimization_barrier(x)
 
+    if array.dtype.itemsize == 1:
+        return kept_apart(array)
     return jax.lax.platform_dependent(array, cpu=lambda x: x, default=kept_apart)
 
 
@@ -147,6 +149,12 @@ def without_mantissa(x: Array) -> Array:
 def trailing_ones(array: Array, rank: int) -> Array:
     """The array with axes of length 1 added at the end, up to that rank."""
     return array.reshape(array.shape + (1,) * (rank - array.ndim))
+
+
+def rescaled(x: Array, factor: Array) -> Array:
+    """`x * factor`, safe to square. XLA would square a constant factor apart, and get 0 or infinity."""
+    product = x * factor
+    return namespace(product).where(product == 0, 0, product)
 
 
 def quotient(a: Array, b: Array) -> Array:

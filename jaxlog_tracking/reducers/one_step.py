@@ -19,6 +19,7 @@ from jaxlog_tracking.reducers.numerics import (
     Axes,
     as_rounded,
     largest_magnitude,
+    rescaled,
     with_automatic_sharding,
     without_mantissa,
 )
@@ -35,7 +36,7 @@ def statistic(value: jax.Array, reducer: Reducer, keep: Axes = ()) -> Any:
     # Reducers rescale only within float32's range, and the squares of float64 can overflow beyond it.
     tiny = float(np.finfo(value.dtype).tiny)
     factor = 1 / without_mantissa(largest_magnitude(value, axes)).clip(tiny, 1 / tiny)
-    scaled = jnp.where(value == 0, 0, value * jnp.expand_dims(factor, axes))
+    scaled = rescaled(value, jnp.expand_dims(factor, axes))
     return reducer.finish(measure(scaled, reducer, keep=keep).fields) / factor
 
 

@@ -30,6 +30,7 @@ from jaxlog_tracking.reducers.numerics import (
     is_float,
     is_on_a_mesh,
     on_one_cpu,
+    rescaled,
     widened,
 )
 
@@ -100,6 +101,8 @@ class _Unscaled(Elements):
     def scaled(self) -> Array:
         if self._factor is None:
             return self.floats
+        if isinstance(self._factor, np.generic):
+            return rescaled(self.floats, self._factor)
         factor, self._factor = self._factor, lookalike(self._factor)
         return self.floats * self.spread(factor)
 
@@ -184,7 +187,7 @@ def _sums_without_branch(
     sums = sums_times(None)
     factor = _safe_factor(reducer, sums)
     for other in _FACTORS:
-        again = sums_times(jnp.full_like(factor, other))
+        again = sums_times(other)
         sums = {name: jnp.where(factor == other, again[name], x) for name, x in sums.items()}
     return [factor, *(sums[name] for name in reducer.powers)]
 
@@ -206,6 +209,8 @@ def _finish(reducer: Moments, sums: Fields, count: int) -> jax.Array:
 
 
 def _finished_without_branch(value: jax.Array, *, reducer: Moments, axes: Axes) -> list[jax.Array]:
+    if not reducer.is_large(value.shape, axes):
+        return [reducer.finish(reducer.measure_all(value, None, axes))]
     factor, *sums = _sums_without_branch(value, reducer=reducer, axes=axes)
     count = math.prod(value.shape[axis] for axis in axes)
     return [_finish(reducer, dict(zip(reducer.powers, sums, strict=True)), count) / factor]
@@ -217,7 +222,7 @@ def _finished_on_a_cpu(value: jax.Array, *, reducer: Moments, axes: Axes) -> lis
     def sums_in(dtype: type) -> Fields:
         return reducer.measure_batch(_Unscaled(value.astype(dtype), None, axes, dtype(count), None))
 
-    # Each function of `jax.numpy` is jitted, and would be traced and lowered apart for each shape.
+    # Without `disable_jit`, each function of `jax.numpy` would be traced and lowered apart for each shape.
     with jax.enable_x64(), jax.disable_jit():
         if value.size < _WORTH_A_BRANCH or count <= SHORT_ROW:
             sums = sums_in(np.float64)
@@ -234,9 +239,14 @@ def _finished_on_a_cpu(value: jax.Array, *, reducer: Moments, axes: Axes) -> lis
 
 
 def _is_for_one_device(context: Any) -> bool:
-    """Across devices, each branch would have collectives of its own. With `in_shardings`, no type tells of them."""
-    devices = context.module_context.axis_context
-    return isinstance(devices, mlir.ShardingContext) and devices.num_devices == 1
+    """Whether the program that is being lowered is sure to run on one. If in doubt, the general way is always right.
+
+    Across devices, each branch would have collectives of its own, and with `in_shardings` no type tells of them. An
+    exported program may be run on any devices, and must not hold a layout constraint.
+    """
+    module = context.module_context
+    is_exported = getattr(module.lowering_parameters, "for_export", True)
+    return getattr(module.axis_context, "num_devices", None) == 1 and not is_exported
 
 
 def _primitive(

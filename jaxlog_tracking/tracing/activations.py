@@ -48,18 +48,18 @@ def join_finished(values: Iterable[Marked], selection: Selection) -> list[Marked
     groups: dict[int, list[Marked]] = defaultdict(list)
     for marked in values:
         groups[id(marked.value if isinstance(marked, Finished) else marked)].append(marked)
-    joined = []
+    result = []
     for first, *others in groups.values():
         if not isinstance(first, Finished):
-            joined.append(first)
+            result.append(first)
             continue
         sites = [
             Site(each.key, each.path, range(0), each.reduce, part=each.index, bare=False, turn=each.turn)
             for each in cast(list[Finished], [first, *others])
         ]
         if parts := kept(sites, selection):
-            joined.append(replace(first, split=-1, parts=parts))
-    return joined
+            result.append(replace(first, split=-1, parts=parts))
+    return result
 
 
 def layer_paths(path: Sequence[str], stacked: Sequence[Stacked]) -> Iterator[str]:
@@ -289,7 +289,7 @@ def _numbers(stat: Reducer, found: Sequence[_Calls]) -> Iterator[Timed]:
             places.append((id(array), 0))
             continue
         kind: Hashable
-        if len(records) == 1 and isinstance(own := records[0].partials[stat.state.name], Condensed):
+        if own := _condensed(records, stat):
             kind = records[0].lanes, jax.typeof(own.values), own.count > 0
         else:
             records = [record if record.partials else record.measured() for record in records]
@@ -325,6 +325,11 @@ def _numbers(stat: Reducer, found: Sequence[_Calls]) -> Iterator[Timed]:
                 )
 
 
+def _condensed(records: Sequence[Recorded], stat: Reducer) -> Condensed | None:
+    """The condensed statistic of a module's only call, which needs no merging."""
+    return records[0].partials[stat.state.name] if len(records) == 1 and records[0].is_condensed else None
+
+
 # Values, and whether any element counted for them. Their last axis is that of the keys, after those of the replicas.
 _Columns: TypeAlias = tuple[jax.Array, jax.Array]
 
@@ -337,8 +342,8 @@ def _column_of(array: jax.Array, stat: Reducer, replicas: int) -> jax.Array:
 
 def _columns_of(batch: Sequence[Sequence[Recorded]], stat: Reducer) -> _Columns:
     """For each list of records in a batch of one type, and each of its layers, the statistic of the whole list."""
-    first, *others = batch[0]
-    if not others and isinstance(own := first.partials[stat.state.name], Condensed):
+    first = batch[0][0]
+    if own := _condensed(batch[0], stat):
         stacked = jnp.stack([record.partials[stat.state.name].values for (record,) in batch], first.lanes)
         values = replace(own, values=stacked).over(first.lanes).values.ravel()
         return values, jnp.full(values.shape, own.count * stacked.size > 0)

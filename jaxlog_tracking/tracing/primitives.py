@@ -296,7 +296,7 @@ class Recorded:
             partials = {name: each.over(self.lanes) for name, each in self.partials.items()}
         elif self.value is not None and self.spec.can_be_condensed:
             value = _on_current_mesh(self.value)
-            partials = {stat.name: Condensed.of(value, stat) for stat in reducers_in(self.spec.reduce)}
+            partials = {stat.state.name: Condensed.of(value, stat) for stat in reducers_in(self.spec.reduce)}
         else:
             return self.measured()
         return Recorded(replace(self.spec, vmaps=0), partials=partials)

@@ -327,8 +327,9 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
     found = jax.tree.map(lambda x: pad(x, 0, 1), tables.statistics())
     norms = found["norm"].data.astype(watched.dtype)
     totals = norms_of_groups(norms, [[rows[at] for at in places if at[0] == prefix] for prefix in trees])
+    of_updates, of_params = 1, 2  # their rows, wherever there is one for each tree
     # The zeros that MultiSteps returns are no update, unless another part of a partition has moved.
-    applied = ~update.accumulating | (totals[1] != 0)
+    applied = ~update.accumulating | (totals[of_updates] != 0)
     columns: dict[str, list[_Columns]] = defaultdict(list)
 
     def add(reducer: str, keys: Sequence[str], measured: Measured, counts: Any) -> None:
@@ -354,13 +355,15 @@ def _logs(watched: Watched, update: _Update) -> OptimizerLogs:
             jax.tree.map(functools.partial(take, rows=at.ravel()), found[name]),
             counts(at >= 0),
         )
-    change, size = (jnp.concatenate([totals[tree : tree + 1], take(norms, at[tree])]) for tree in (1, 2))
+    change, size = (
+        jnp.concatenate([totals[tree : tree + 1], take(norms, at[tree])]) for tree in (of_updates, of_params)
+    )
     add(
         "mean",
         ["updates/global_ratio", *(join("updates", key, "ratio", index) for key, index in parts)],
         Measured(change / jnp.where(size == 0, 1, size)),
         # A bias that starts at zero has no ratio yet.
-        applied & (size != 0) & np.append(has_arrays[1], at[1] >= 0),
+        applied & (size != 0) & np.append(has_arrays[of_updates], at[of_updates] >= 0),
     )
     for key, (value, was_applied) in update.hyperparameters.items():
         add("last", [key], Measured(value[None]), was_applied)

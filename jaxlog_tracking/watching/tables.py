@@ -132,8 +132,9 @@ class Tables:
         left, by_sources = dict(partners), {tuple(sources): rows for rows, sources in self._tables}
         products = []
         for rows, sources in self._tables:
-            of_rows = [left.get(at, ()) for at in sources]
-            if (others := by_sources.get(tuple(itertools.chain(*zip(*of_rows, strict=False))))) is not None:
+            # The rows of all first partners, then those of all second ones.
+            wanted = zip(*(left[at] for at in sources), strict=True) if left.keys() >= set(sources) else ()
+            if (others := by_sources.get(tuple(itertools.chain(*wanted)))) is not None:
                 products.append(_products(rows, others.reshape(-1, *rows.shape), dtype))
                 left = {at: own for at, own in left.items() if at not in sources}
         products += [

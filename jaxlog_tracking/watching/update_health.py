@@ -4,6 +4,7 @@ Norms say that updates are small or large. These say why: where the updates poin
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -48,15 +49,16 @@ def health_readings(
     elements = sum(x.size for x in updates.values())
     numbers = {place: at for at, place in enumerate((name, key) for name in trees for key in trees[name])}
 
-    # Per-example gradients have one more axis than their updates.
-    others = [
-        name
-        for name in ("grads", "params")
-        if updates
-        and all(key in trees[name] and trees[name][key].shape == x.shape for key, x in updates.items())
-    ]
-    partners = {numbers["updates", key]: [numbers[name, key] for name in others] for key in updates}
-    products = dict(zip(others, tables.inner_products(partners, norms.dtype), strict=True)) if others else {}
+    by_keys: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for other in ("grads", "params"):
+        keys = tuple(key for key in updates if key in trees[other])
+        # Per-example gradients have one more axis than their updates.
+        if keys and all(updates[key].shape == trees[other][key].shape for key in keys):
+            by_keys[keys].append(other)
+    products: dict[str, jax.Array] = {}
+    for keys, others in by_keys.items():
+        partners = {numbers["updates", key]: [numbers[other, key] for other in others] for key in keys}
+        products.update(zip(others, tables.inner_products(partners, norms.dtype), strict=True))
 
     def cosine_to(other: str) -> Reading:
         if other not in products:

@@ -35,7 +35,7 @@ def test_a_cast_to_a_narrow_float_is_kept_apart_from_the_cast_back(way, dtype):
     guard = r"(optimization_barrier|reduce_precision).*[<x](f16|bf16|f8E4M3FN)>"
     for platform in ("cuda", "tpu", "cpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert bool(re.search(guard, text)) == (platform != "cpu")
+        assert bool(re.search(guard, text)) == (platform != "cpu" or dtype.startswith("float8"))
 
 
 def test_watching_every_kth_update_has_no_branch_on_a_gpu():

@@ -137,6 +137,30 @@ def test_finished_statistics_agree_with_numpy_at_every_scale(monkeypatch, length
         assert np.isfinite(found).tolist() == [[True, False]] * 4
 
 
+@pytest.mark.parametrize("shape", [(), (1, 1), (3, 1), (4096, 1), (4096,)], ids=str)
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_an_accelerator_does_not_square_its_factors_apart(monkeypatch, shape, is_constant):
+    monkeypatch.setattr(power_sums, "_is_for_one_device", lambda _: False)
+    sizes = np.float32([1e-30, 1e-10, 1e14, 1e30])
+
+    def rms(given):
+        arrays = [jnp.full(shape, size) for size in (sizes if is_constant else given)]
+        return [statistic(x, REDUCERS["rms"], (0,) * (x.ndim == 2)).ravel()[0] for x in arrays]
+
+    np.testing.assert_allclose(jax.jit(rms)(sizes), sizes, rtol=1e-6)
+
+
+def test_watching_can_be_exported():
+    x = (NOISE[0] * 1e30).astype(np.float32)
+    exported = jax.export.export(jax.jit(lambda x: watch(x)["norm"].data))(x)
+    assert exported.call(x) == pytest.approx(np.linalg.norm(np.float64(x)), rel=1e-6)
+
+
+def test_a_small_array_makes_no_infinity_on_the_way_without_jit():
+    with jax.disable_jit(), jax.debug_infs(True):
+        assert watch(jnp.float32([3, 4]))["norm"].data == 5
+
+
 def test_shardings_that_only_jit_knows_of_cost_one_collective():
     arrays = {
         name: NOISE[0, :128, :128].astype(np.float32) * scale for name, scale in (("a", 1), ("b", 1e30))
@@ -157,7 +181,7 @@ def test_a_vmap_may_have_no_lanes():
 
 def test_numpy_does_not_warn_of_an_overflow_without_jit():
     with jax.disable_jit():
-        rms = REDUCERS["rms"].finished(np.full(4, 2.0**100, np.float32), (0,))
+        rms = REDUCERS["rms"].finished(np.full(LARGE, 2.0**100, np.float32), (0,))
     assert float(rms) == 2.0**100
 
 
@@ -257,7 +281,9 @@ def test_arrays_that_share_a_table_keep_their_own_numbers():
     assert found["updates/cosine_to_params"] == pytest.approx(-g @ p / np.sqrt((g @ g) * (p @ p)), abs=1e-7)
 
 
-@pytest.mark.parametrize("case", ["one dtype", "narrow gradients", "on a mesh", "no parameters"])
+@pytest.mark.parametrize(
+    "case", ["one dtype", "narrow gradients", "on a mesh", "no parameters", "fewer parameters"]
+)
 def test_both_cosines_are_of_the_right_pairs_of_arrays(case):
     shapes = [(4,), (6, 100), (100, 6), (6, 100), (2, 7), (2, LARGE // 2), (600,), (4,)]
     grads, params = ({f"w{at}": jnp.float32(RNG.normal(size=x)) for at, x in enumerate(shapes)} for _ in "gp")
@@ -268,7 +294,10 @@ def test_both_cosines_are_of_the_right_pairs_of_arrays(case):
         grads, params = jax.device_put((grads, params), NamedSharding(mesh, PartitionSpec("rows")))
     step = optax.stateless(lambda grads, _: jax.tree.map(lambda g, p: jnp.sin(g) + p / 3, grads, params))
     tx = watch_optimizer(step, health=True, split={"w2": 1})
-    updates, state = jax.jit(tx.update)(grads, tx.init(params), None if case == "no parameters" else params)
+    given = {"no parameters": None, "fewer parameters": params | {"w3": None}}.get(case, params)
+    updates, state = jax.jit(tx.update)(grads, tx.init(params), given)
+    if case == "fewer parameters":
+        params["w3"] *= 0
     with JaxLogTracker() as tracker:
         tracker.log(state)
     u, g, p = (

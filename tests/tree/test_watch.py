@@ -76,6 +76,11 @@ def test_arrays_that_the_compiler_knows_to_be_constant(value):
     )
 
 
+def test_a_product_of_8_bits_is_seen_as_it_was_rounded():
+    x = jnp.full(4, 30, "float8_e4m3fn")
+    assert np.isnan(jax.jit(lambda x: watch(x * x, "rms")["rms"].data)(x))
+
+
 def test_a_narrow_spread_far_from_zero():
     x = jnp.asarray(1e6 + NOISE, np.float32)
     assert float(watch({"w": x}, SCALARS)["w/std"].data) == close(expected(x)["w/std"], 1e-4)
