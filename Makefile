@@ -82,7 +82,7 @@ gpu:
 	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
 	$(BIN)/python -m pytest -q -n 4 tests/buffers tests/tree/test_watch_optimizer.py tests/tracker/test_jit.py tests/tracker/test_scan.py
 	$(BIN)/python -m benchmarks.logging_cost --sections loops large_arrays scan --keys 100 --workloads tiny --rounds 5 --skip nnx.MultiMetric
-	$(BIN)/python -m benchmarks.watch --sections by_hand --first-calls 1
+	$(BIN)/python -m benchmarks.watch --sections by_hand health --first-calls 1
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,6 @@
 """What `probe` and `watch_optimizer` add to a transformer's step and to its first call, logging included.
 
-python -m benchmarks.watch [--sections by_hand growth options]
+python -m benchmarks.watch [--sections by_hand health growth options]
 """
 
 import argparse
@@ -24,7 +24,7 @@ from jaxlog_tracking import JaxLogTracker, Log, probe, watch_optimizer
 SMALL = {"width": 48, "depth": 4, "batch": 8, "length": 64}
 LARGE = {"width": 256, "depth": 4, "batch": 8, "length": 128}
 TINY = {"width": 4, "depth": 2, "batch": 1, "length": 2}
-BARE, HAND, OURS, HEALTH = "bare", "by hand", "tracker.jit", "with health=True"
+BARE, HAND, OURS = "bare", "by hand", "tracker.jit"
 
 
 class FirstCall(NamedTuple):
@@ -156,16 +156,28 @@ def against_hand(args):
         with ExitStack() as stack:
             compile_in_turns(ways.values(), stack, args)
             check_agreement(ways[HAND], ways[OURS])
-            if not args.quick:
-                ways |= {HEALTH: watching(sizes, health=True), "tracker.jit (control)": watching(sizes)}
-                for each in list(ways.values())[3:]:
-                    each.compile(stack, args.window)
             steps = seconds_per_step(ways, args.rounds, args.window)
         print_table(f"{library}, {layout}", ways, steps)
         print(verdict("step / by hand", step_ratio(steps[OURS], steps[HAND]), 1.1))
-        print(verdict("first call / by hand", first_call_ratio(ways[OURS], ways[HAND]), 1.1))
-        for name in list(ways)[3:]:
-            print(verdict(f"{name} / tracker.jit", step_ratio(steps[name], steps[OURS]), 1.01), flush=True)
+        print(verdict("first call / by hand", first_call_ratio(ways[OURS], ways[HAND]), 1.1), flush=True)
+
+
+def health(args):
+    """Two compilations of one step can differ by 1% for good, so this takes the mean of several on each side."""
+    for library, layout in itertools.product(args.libraries, args.layouts):
+        sizes = (TINY if args.quick else SMALL) | {"library": library, "scanned": layout == "scanned"}
+        copies = itertools.product((False, True), range(args.first_calls))
+        ways = {(is_on, copy): watching(sizes, health=is_on) for is_on, copy in copies}
+        with ExitStack() as stack:
+            for each in ways.values():
+                each.compile(stack, args.window)
+            steps = seconds_per_step(ways, args.rounds, args.window)
+        usual = np.mean([steps[way] for way in ways if not way[0]], 0)
+        off, on = np.reshape([step_ratio(steps[way], usual) for way in ways], (2, -1))
+        print(
+            f"\n{library}, {layout}: a step of {1e3 * step_time(usual):.1f} ms, times {off.round(3)} without health"
+        )
+        print(verdict(f"mean of {on.round(3)} with it / theirs", on.mean() / off.mean(), 1.01), flush=True)
 
 
 def growth(args):
@@ -226,7 +238,7 @@ def options(args):
             print(verdict("added memory / one block's outputs", added / of_block, 1))
 
 
-SECTIONS = {"by_hand": against_hand, "growth": growth, "options": options}
+SECTIONS = {"by_hand": against_hand, "health": health, "growth": growth, "options": options}
 
 
 def main(argv=None):
