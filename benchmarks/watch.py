@@ -149,23 +149,27 @@ def print_table(title, contestants, steps):
         )
 
 
-def against_hand(args):
+def models(args):
     for library, layout in itertools.product(args.libraries, args.layouts):
         sizes = (TINY if args.quick else SMALL) | {"library": library, "scanned": layout == "scanned"}
+        yield f"{library}, {layout}", sizes
+
+
+def against_hand(args):
+    for title, sizes in models(args):
         ways = {BARE: Contestant(sizes), HAND: Contestant(sizes, is_by_hand=True), OURS: watching(sizes)}
         with ExitStack() as stack:
             compile_in_turns(ways.values(), stack, args)
             check_agreement(ways[HAND], ways[OURS])
             steps = seconds_per_step(ways, args.rounds, args.window)
-        print_table(f"{library}, {layout}", ways, steps)
+        print_table(title, ways, steps)
         print(verdict("step / by hand", step_ratio(steps[OURS], steps[HAND]), 1.1))
         print(verdict("first call / by hand", first_call_ratio(ways[OURS], ways[HAND]), 1.1), flush=True)
 
 
 def health(args):
     """Two compilations of one step can differ by 1% for good, so this takes the mean of several on each side."""
-    for library, layout in itertools.product(args.libraries, args.layouts):
-        sizes = (TINY if args.quick else SMALL) | {"library": library, "scanned": layout == "scanned"}
+    for title, sizes in models(args):
         copies = itertools.product((False, True), range(args.first_calls))
         ways = {(is_on, copy): watching(sizes, health=is_on) for is_on, copy in copies}
         with ExitStack() as stack:
@@ -174,21 +178,18 @@ def health(args):
             steps = seconds_per_step(ways, args.rounds, args.window)
         usual = np.mean([steps[way] for way in ways if not way[0]], 0)
         off, on = np.reshape([step_ratio(steps[way], usual) for way in ways], (2, -1))
-        print(
-            f"\n{library}, {layout}: a step of {1e3 * step_time(usual):.1f} ms, times {off.round(3)} without health"
-        )
+        print(f"\n{title}: a step of {1e3 * step_time(usual):.1f} ms, times {off.round(3)} without health")
         print(verdict(f"mean of {on.round(3)} with it / theirs", on.mean() / off.mean(), 1.01), flush=True)
 
 
 def growth(args):
     depths = (1, 2) if args.quick else (4, 48)
-    for library, layout in itertools.product(args.libraries, args.layouts):
-        sizes = (TINY if args.quick else SMALL) | {"library": library, "scanned": layout == "scanned"}
+    for title, sizes in models(args):
         shallow, deep = (watching(sizes | {"depth": depth}) for depth in depths)
         with ExitStack() as stack:
             compile_in_turns([shallow, deep], stack, args)
         seconds = [np.median(np.sum(each.first_calls, 1)) for each in (shallow, deep)]
-        print(f"\n{library}, {layout}: the first call takes {seconds[0]:.1f} s and {seconds[1]:.1f} s")
+        print(f"\n{title}: the first call takes {seconds[0]:.1f} s and {seconds[1]:.1f} s")
         grown = first_call_ratio(deep, shallow)
         print(verdict(f"{depths[1]} layers / {depths[0]}", grown, depths[1] / depths[0]), flush=True)
 

@@ -1,6 +1,6 @@
 """A statistic of one step's array, finished on the device, as `probe` and `watch` take it for each of many arrays.
 
-Nothing is merged with it later, so it needs no partial state. That matters, because XLA makes kernels for the
+It is rarely merged with another, so it needs no partial state. That matters, because XLA makes kernels for the
 arithmetic on each array's few numbers, and those cost more to compile and to run than the pass over the array.
 """
 

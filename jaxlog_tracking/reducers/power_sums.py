@@ -39,7 +39,7 @@ from jaxlog_tracking.reducers.numerics import (
 _SAFE_RANGE = 2.0**-30, 2.0**45
 _FACTORS = np.float32(2.0**80), np.float32(2.0**-80)
 # A branch costs a CPU more than the slower sums of float64 do, unless the array has so many elements. Of many keys
-# with fewer than `SHORT_ROW` elements each, such as biases, one is likely to be all zeros, and to take the branch.
+# with at most `SHORT_ROW` elements each, such as biases, one is likely to be all zeros, and to take the branch.
 _WORTH_A_BRANCH = 2**13
 SHORT_ROW = 2**9
 

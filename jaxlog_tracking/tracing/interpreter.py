@@ -111,11 +111,12 @@ def evaluate(jaxpr: AnyJaxpr, args: Sequence[jax.Array]) -> Outcome:
     placed: list[tuple[int, Recorded]] = []
     made_by: dict[Any, int] = {}
     probed_at: dict[ProbeCall, int] = {}
+    running_sums = _probed_running_sums(body)
     for position, eqn in enumerate(body.eqns):
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
             results, found = _apply(eqn, [read(atom) for atom in _operands(body, eqn)])
-        if eqn.primitive.name in _SUMS and eqn.outvars[0] in _probed_running_sums(body):
+        if not running_sums.isdisjoint(eqn.outvars):
             results = [computed_once(*results)]
         values.update(zip(eqn.outvars, results, strict=True))
         made_by.update(dict.fromkeys(eqn.outvars, position))
@@ -207,10 +208,6 @@ def _operands(jaxpr: core.Jaxpr, eqn: core.JaxprEqn) -> Sequence[Any]:
     return eqn.invars
 
 
-_SUMS = "add", "add_any"
-
-
-@per_jaxpr
 def _probed_running_sums(jaxpr: core.Jaxpr) -> set[core.Var]:
     """The arrays of `probe` that are sums of earlier ones and are added to again, as in a residual stream.
 
@@ -229,7 +226,7 @@ def _probed_running_sums(jaxpr: core.Jaxpr) -> set[core.Var]:
     running: set[core.Var] = set()
     continued: set[core.Var] = set()
     for eqn in jaxpr.eqns if probed else ():
-        if eqn.primitive.name in _SUMS:
+        if eqn.primitive.name in ("add", "add_any"):
             terms = variables(eqn.invars)
             continued |= terms & running
             if terms & probed or terms & running:

@@ -156,7 +156,7 @@ def _rows_of(x: jax.Array, reducers: tuple[Reducer, ...], split: int | None) -> 
 
 
 def _products(x: jax.Array, ys: jax.Array, dtype: np.dtype) -> jax.Array:
-    # A CPU's `dot` would take half the time, but it loses three digits over a long sum.
+    # A CPU's `dot` is little faster, and loses two or three digits over a long sum.
     common = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(x) or jnp.iscomplexobj(ys) else dtype
     return jnp.sum((jnp.conj(x.astype(common))[None] * ys.astype(common)).real, range(1, ys.ndim))
 

@@ -19,6 +19,7 @@ from jaxlog_tracking import (
     watch,
     watch_optimizer,
 )
+from jaxlog_tracking.reducers import moments, power_sums
 
 REFERENCE = {
     "norm": np.linalg.norm,
@@ -65,6 +66,16 @@ def test_statistics_match_numpy(dtype, scale):
     assert {value.dtype for value in found.values()} == {np.dtype("float32")}
     assert {key: float(value) for key, value in found.items()} == close(
         expected(x) | {"global_norm": expected(x)["w/norm"]}
+    )
+
+
+@pytest.mark.parametrize("scale", [1, 1e35, 1e-30])
+def test_the_norm_that_accelerators_compute(scale, monkeypatch):
+    x = jnp.asarray(NOISE * scale, np.float32)
+    monkeypatch.setattr(power_sums, "_is_for_one_device", lambda _: False)
+    norm = moments.Norm()
+    assert float(jax.jit(lambda x: norm.finish(norm.measure_large(x, None, (0, 1))))(x)) == close(
+        expected(x)["w/norm"]
     )
 
 
