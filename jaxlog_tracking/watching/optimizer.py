@@ -307,10 +307,7 @@ def _tables(watched: Watched, trees: Mapping[str, Mapping[str, jax.Array]]) -> T
                 f"{key!r} was split in {size} on axis {axis} when the state was made, and has shape {array.shape}."
             )
         with_splits.append((array, None if axis is None else axis % array.ndim))
-    names = [prefix for prefix, tree in trees.items() for _ in tree] if watched.health else ()
-    return Tables(
-        with_splits or [(jnp.zeros((), watched.dtype), None)], watched.stats, names, apart="updates"
-    )
+    return Tables(with_splits or [(jnp.zeros((), watched.dtype), None)], watched.stats)
 
 
 @functools.partial(jax.jit, static_argnames="watched")

@@ -1,10 +1,10 @@
 """The statistics of a model's arrays, in few kernels: small arrays are joined as the rows of tables."""
 
 import functools
-import itertools
+import math
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
@@ -19,6 +19,9 @@ from jaxlog_tracking.reducers.power_sums import SHORT_ROW, Moments
 from jaxlog_tracking.tree.log import reducers_in
 
 Stats: TypeAlias = tuple[str | Reducer, ...]
+
+# XLA would otherwise turn a slice of a concatenation into a further copy, and its sum into a kernel for each part.
+_opaque: Any = jax.lax.optimization_barrier
 
 
 class Measured(NamedTuple):
@@ -38,18 +41,10 @@ class _Table(NamedTuple):
 class Tables:
     """Arrays, each with the axis of its split or `None`, sorted so that they can share kernels.
 
-    Of the `stats`, it takes those that are finished in each step, and always the norm. For `inner_products`, `trees`
-    gives each array the name of its tree, and the tree that is `apart` shares no table with the others.
+    Of the `stats`, it takes those that are finished in each step, and always the norm.
     """
 
-    def __init__(
-        self,
-        arrays: Sequence[tuple[jax.Array, int | None]],
-        stats: Stats,
-        trees: Sequence[str] = (),
-        apart: str | None = None,
-    ) -> None:
-        trees = trees or [""] * len(arrays)
+    def __init__(self, arrays: Sequence[tuple[jax.Array, int | None]], stats: Stats) -> None:
         all_stats = reducers_in(tuple(dict.fromkeys(("norm", *stats))))
         self._reducers = tuple(stat.of_one_step for stat in all_stats if stat.over_steps)
         self._arrays = [in_device_memory(array) for array, _ in arrays]
@@ -57,7 +52,7 @@ class Tables:
         self._others: list[list[int]] = []  # arrays of one type that are in no table
         equals: dict[Hashable, list[int]] = defaultdict(list)
         for at, (array, split) in enumerate(zip(self._arrays, self._splits, strict=True)):
-            equals[trees[at], jax.typeof(array), split].append(at)
+            equals[jax.typeof(array), split].append(at)
         sharing: dict[Hashable, list[list[int]]] = defaultdict(list)
         for kind, group in equals.items():
             first = self._arrays[group[0]]
@@ -67,26 +62,17 @@ class Tables:
             length = first.size // len(self._sources_of(group[:1]))
             if length <= SHORT_ROW and len(self._reducers) == 1:
                 length = SHORT_ROW  # Zeros change no norm, so short rows can be padded to one length.
-            alike = trees[group[0]] == apart, first.dtype, length
             # On a mesh, flattening the rows could move them between devices.
-            sharing[kind if is_on_a_mesh(first) else alike].append(group)
-        self._tables = list(map(self._table_of, sharing.values()))
+            sharing[kind if is_on_a_mesh(first) else (first.dtype, length)].append(group)
+        # The tables of equal arrays, by the number of their first array.
+        self._stacks = {group[0]: self._stack_of(group) for own in sharing.values() for group in own}
+        self._tables = [_table_of([self._stacks[group[0]] for group in own]) for own in sharing.values()]
 
-    def _table_of(self, groups: Sequence[Sequence[int]]) -> _Table:
-        """The table of some groups of arrays. Those of a group have one type and one split."""
-
-        def rows_of(group: Sequence[int]) -> jax.Array:
-            arrays, split = [self._arrays[at] for at in group], self._splits[group[0]]
-            if split is None:
-                return jnp.stack(arrays)
-            return jnp.moveaxis(jnp.concatenate(arrays, split), split, 0)
-
-        sources = [at for group in groups for at in self._sources_of(group)]
-        if len(groups) == 1:
-            return _Table(rows_of(groups[0]), sources)
-        flat = [jax.lax.collapse(rows_of(group), 1) for group in groups]
-        length = max(rows.shape[1] for rows in flat)
-        return _Table(jnp.concatenate([pad(rows, 1, length - rows.shape[1]) for rows in flat]), sources)
+    def _stack_of(self, group: Sequence[int]) -> _Table:
+        """The table of arrays that have one type and one split."""
+        arrays, split = [self._arrays[at] for at in group], self._splits[group[0]]
+        rows = jnp.stack(arrays) if split is None else jnp.moveaxis(jnp.concatenate(arrays, split), split, 0)
+        return _Table(rows, self._sources_of(group))
 
     def _sources_of(self, group: Sequence[int]) -> list[int]:
         split = self._splits[group[0]]
@@ -124,24 +110,42 @@ class Tables:
         found = on_one_cpu(in_a_loop, one_by_one, *arrays)
         return [jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), found)]
 
-    def inner_products(self, partners: Mapping[int, Sequence[int]], dtype: np.dtype) -> jax.Array:
-        """The real parts of the inner products of arrays with their first partners, their second, and so on, summed.
+    def inner_product(self, pairs: Sequence[tuple[int, int]], dtype: np.dtype) -> jax.Array:
+        """The real part of the inner products of pairs of arrays, summed. Arrays are given by their numbers."""
+        firsts = {at: first for first, stack in self._stacks.items() for at in stack.sources}
+        by_stacks: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
+        for pair in pairs:
+            by_stacks[tuple(firsts.get(at, at) for at in pair)].append(pair)
 
-        Arrays are given by their numbers. A table takes one pass if another has just the partners of its rows.
-        """
-        left, by_sources = dict(partners), {tuple(sources): rows for rows, sources in self._tables}
-        products = []
-        for rows, sources in self._tables:
-            # The rows of all first partners, then those of all second ones.
-            wanted = zip(*(left[at] for at in sources), strict=True) if left.keys() >= set(sources) else ()
-            if (others := by_sources.get(tuple(itertools.chain(*wanted)))) is not None:
-                products.append(_products(rows, others.reshape(-1, *rows.shape), dtype))
-                left = {at: own for at, own in left.items() if at not in sources}
-        products += [
-            jnp.concatenate([_products(self._arrays[at], self._arrays[other][None], dtype) for other in own])
-            for at, own in left.items()
-        ]
-        return jnp.stack(products).sum(0)
+        def elements_of(numbers: Sequence[int]) -> jax.Array:
+            """Those of equal arrays as a vector, from their stack if they follow each other there."""
+            rows, sources = self._stacks[firsts[numbers[0]]]
+            wanted, start = self._sources_of(numbers), sources.index(numbers[0])
+            if len(numbers) == 1 or sources[start : start + len(wanted)] != wanted:
+                return self._stack_of(numbers).rows.ravel()
+            length = rows.size // len(rows)
+            return cast(jax.Array, _opaque(rows.ravel())[start * length : (start + len(wanted)) * length])
+
+        sums = []
+        for own in by_stacks.values():
+            sides = list(zip(*own, strict=True))
+            # Large arrays are in no stack, and those on a mesh must not be flattened.
+            if any(at not in firsts or is_on_a_mesh(self._arrays[at]) for at in own[0]):
+                x, y = (jnp.stack([self._arrays[at] for at in numbers]) for numbers in sides)
+                sums.append(_products(x, y, dtype).sum()[None])
+            else:
+                sums.append(_folded_products(*map(elements_of, sides), dtype))
+        return jnp.sum(_opaque(jnp.concatenate(_opaque(sums))))
+
+
+def _table_of(stacks: Sequence[_Table]) -> _Table:
+    """One table with the rows of all, flattened and padded to one length."""
+    if len(stacks) == 1:
+        return stacks[0]
+    flat = [jax.lax.collapse(stack.rows, 1) for stack in stacks]
+    length = max(rows.shape[1] for rows in flat)
+    sources = [at for stack in stacks for at in stack.sources]
+    return _Table(jnp.concatenate([pad(rows, 1, length - rows.shape[1]) for rows in flat]), sources)
 
 
 # Jitted so that layers of one shape share a trace.
@@ -155,10 +159,19 @@ def _rows_of(x: jax.Array, reducers: tuple[Reducer, ...], split: int | None) -> 
     return jax.tree.map(lambda own: own[None], found) if split is None else found
 
 
-def _products(x: jax.Array, ys: jax.Array, dtype: np.dtype) -> jax.Array:
-    # A CPU's `dot` is little faster, and loses two or three digits over a long sum.
-    common = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(x) or jnp.iscomplexobj(ys) else dtype
-    return jnp.sum((jnp.conj(x.astype(common))[None] * ys.astype(common)).real, range(1, ys.ndim))
+def _products(x: jax.Array, y: jax.Array, dtype: np.dtype) -> jax.Array:
+    # A CPU's `dot` is little faster than their sum, and loses two or three digits over a long one.
+    common = np.promote_types(dtype, np.complex64) if jnp.iscomplexobj(x) or jnp.iscomplexobj(y) else dtype
+    return (jnp.conj(x.astype(common)) * y.astype(common)).real
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _folded_products(x: jax.Array, y: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A shorter vector with the sum of the products. A CPU makes it in one pass, but copies slices to sum them."""
+    # Only with slices of a vector are the indices so simple that it works on many elements at once.
+    length = len(x) // math.gcd(len(x), 8)
+    pieces = (slice(start, start + length) for start in range(0, len(x), length))
+    return functools.reduce(operator.add, (_products(x[piece], y[piece], dtype) for piece in pieces))
 
 
 @functools.partial(jax.jit, static_argnames=("stats", "split"))

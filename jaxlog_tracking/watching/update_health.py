@@ -4,7 +4,6 @@ Norms say that updates are small or large. These say why: where the updates poin
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -49,21 +48,13 @@ def health_readings(
     elements = sum(x.size for x in updates.values())
     numbers = {place: at for at, place in enumerate((name, key) for name in trees for key in trees[name])}
 
-    by_keys: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for other in ("grads", "params"):
-        keys = tuple(key for key in updates if key in trees[other])
-        # Per-example gradients have one more axis than their updates.
-        if keys and all(updates[key].shape == trees[other][key].shape for key in keys):
-            by_keys[keys].append(other)
-    products: dict[str, jax.Array] = {}
-    for keys, others in by_keys.items():
-        partners = {numbers["updates", key]: [numbers[other, key] for other in others] for key in keys}
-        products.update(zip(others, tables.inner_products(partners, norms.dtype), strict=True))
-
     def cosine_to(other: str) -> Reading:
-        if other not in products:
+        keys = [key for key in updates if key in trees[other]]
+        # Per-example gradients have one more axis than their updates.
+        if not keys or any(updates[key].shape != trees[other][key].shape for key in keys):
             return _UNKNOWN
-        value = products[other] / total["updates"] / total[other]
+        pairs = [(numbers["updates", key], numbers[other, key]) for key in keys]
+        value = tables.inner_product(pairs, norms.dtype) / total["updates"] / total[other]
         # Each product that is too small for the dtype counts as 0. Below this, they could shift it by 0.01.
         least = 100 * elements * float(np.finfo(norms.dtype).tiny)
         return jnp.clip(value, -1, 1), jnp.isfinite(value) & (total["updates"] * total[other] > least)
