@@ -189,6 +189,18 @@ def test_an_output_that_is_only_passed_on_is_measured_once():
     assert str(jax.make_jaxpr(step)(model)).count("name=_column_of") == 6
 
 
+def test_an_output_that_is_only_passed_on_is_measured_once_in_a_scan():
+    def step(model):
+        return jax.grad(lambda model: probe(model)(jnp.arange(4096.0)).mean())(model)
+
+    model = Loop(Pair(scale(2, 3), Pair(scale(4, 5), scale(6, 7))), scanned)
+    assert len(re.findall(r"f32\[\] = jit\[\s*name=_over", str(jax.make_jaxpr(collect(step))(model)))) == 6
+    found = run(step, model)[1]
+    for path in ("layers/0", "layers/0/second", "layers/0/second/second"):
+        assert found[f"act/{path}/rms"] == rms(48 * np.arange(4096))
+        assert found[f"act_grads/{path}/rms"] == rms(105 / 4096)
+
+
 def in_some_lanes(layers, x):
     return jax.lax.cond(x.sum() > 0, lambda: scanned(layers, x), lambda: x)
 
@@ -702,3 +714,22 @@ def test_one_flipped_bit_in_a_layers_weights_is_traced_to_its_step_and_its_layer
     assert (good[1], good[2]) == (bad[1], bad[2])
     changed = [good[3][key] != bad[3][key] for key in (f"act/{layer.format(at)}/checksum" for at in range(2))]
     assert changed == [False, True]
+
+
+class Offload(eqx.Module):
+    def __call__(self, x):
+        return jax.device_put(x, jax.memory.Space.Host)
+
+
+class Fetch(eqx.Module):
+    def __call__(self, x):
+        return jax.device_put(x, jax.memory.Space.Device)
+
+
+@pytest.mark.parametrize("in_a_scan", [False, True])
+def test_an_output_that_is_offloaded_to_the_host(in_a_scan):
+    def forward(model):
+        return jax.lax.map(probe(model), jnp.asarray(X)) if in_a_scan else probe(model)(jnp.asarray(X))
+
+    found = run(forward, Pair(scale(2), Pair(Offload(), Fetch())))[1]
+    assert found["act/second/first/rms"] == rms(2 * X)

@@ -1,5 +1,7 @@
 """The benchmarks and the remaining examples, at sizes that only show that they run."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -40,6 +42,14 @@ def test_all_contestants_give_the_same_means(capsys, tmp_path):
 def test_watching_gives_the_same_numbers_as_by_hand(capsys):
     watch.main(["--quick", "--sections", "by_hand", "--rounds", "1", "--window", "2", "--first-calls", "1"])
     assert capsys.readouterr().out.count("first call / by hand") == 4
+
+
+@pytest.mark.slow
+def test_the_other_sections_of_watching_give_their_ratios(capsys):
+    sizes = ["--quick", "--rounds", "1", "--window", "2", "--first-calls", "1", "--layouts", "scanned"]
+    watch.main([*sizes, "--sections", "health", "growth", "--libraries", "equinox"])
+    ratios = re.findall(r"(with it / theirs|2 layers / 1): (\S+)", capsys.readouterr().out)
+    assert [name for name, ratio in ratios if float(ratio) > 0] == ["with it / theirs", "2 layers / 1"]
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ import contextlib
 import enum
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
@@ -38,6 +38,7 @@ from jaxlog_tracking.errors import (
     JaxLogWarning,
 )
 from jaxlog_tracking.reducers.base import Partial, Reducer, collapse, measure, merge
+from jaxlog_tracking.reducers.numerics import in_device_memory
 from jaxlog_tracking.reducers.one_step import Condensed
 from jaxlog_tracking.replicas import NO_REPLICAS, Replicas
 from jaxlog_tracking.tracing.hooks import debug_effect, varying_axes
@@ -390,13 +391,25 @@ class Recorded:
         return frozenset().union(*map(varying_axes, jax.tree.leaves(self)))
 
 
-def merged_records(records: Iterable[Recorded], scanned: range = range(0)) -> list[Recorded]:
+def merged_records(records: Sequence[Recorded], scanned: range = range(0)) -> list[Recorded]:
     """The records reduced to partials. Those with the same spec and shapes are merged into one.
 
     In the body of a scan, `scanned` has the positions of the arrays that it runs over.
     """
+    firsts: dict[Hashable, Recorded] = {}
+
+    def reduced(record: Recorded) -> Recorded:
+        spec, way = record.spec, Recorded.condensed if record.is_per_layer(scanned) else Recorded.measured
+        if spec.activation is None or record.value is None:
+            return way(record)
+        # A module that only passes on its child's output has the same array, which is measured once.
+        same = id(record.value), id(record.weight), way, spec.reduce, spec.replicas, spec.vmaps
+        if same not in firsts:
+            firsts[same] = way(record)
+        return replace(firsts[same], spec=replace(spec, vmaps=0))
+
     groups: dict[Any, Recorded] = {}
-    for record in (each.condensed() if each.is_per_layer(scanned) else each.measured() for each in records):
+    for record in map(reduced, records):
         shapes = tuple(partial.shape for partial in record.partials.values())
         kind = record.spec, record.kept, record.varying_axes, shapes
         groups[kind] = groups[kind].merged(record) if kind in groups else record
@@ -435,7 +448,9 @@ def emit(record: Recorded, operands: Sequence[Any] = ()) -> None:
         places: dict[int, int] = {}
         record = record.moved(lambda position: places.setdefault(position, len(places)))
         leaves, structure = jax.tree.flatten(record)
-        record_p.bind(*(operands[position] for position in places), *leaves, structure=structure)
+        record_p.bind(
+            *(operands[position] for position in places), *map(in_device_memory, leaves), structure=structure
+        )
 
 
 def hand_on(record: Recorded) -> None:
