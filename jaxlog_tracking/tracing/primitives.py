@@ -448,9 +448,8 @@ def emit(record: Recorded, operands: Sequence[Any] = ()) -> None:
         places: dict[int, int] = {}
         record = record.moved(lambda position: places.setdefault(position, len(places)))
         leaves, structure = jax.tree.flatten(record)
-        record_p.bind(
-            *(operands[position] for position in places), *map(in_device_memory, leaves), structure=structure
-        )
+        leaves = list(map(in_device_memory, leaves))
+        record_p.bind(*(operands[position] for position in places), *leaves, structure=structure)
 
 
 def hand_on(record: Recorded) -> None:
